@@ -140,7 +140,7 @@ def _each_process(
     N, outputs = y.shape
 
     def one(z: Float[Array, "inputs width"]) -> tuple[Prior, Array]:
-        s, share = signal(sigma, z), layer.C_W / layer.fan_in
+        s, share = signal(sigma, layer, z), layer.C_W / layer.fan_in
         G = layer.C_b + share * matmul(s[:N], s.T)
         # A skip gives the process a mean.
         centre = layer.gamma * z[:, :outputs] if z.shape[1] >= outputs else jnp.zeros((len(z), outputs), z.dtype)

@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from companion import _arguments, flow
 from companion._types import Input
+from companion.criticality import _report
 from companion.criticality._critical_point import CriticalPoint
 from companion.criticality._phases import phases_of
 from companion.criticality._search import explain, points_of
 from companion.criticality._tuning import effective_width, tune, usable_point
-from companion.criticality._words import Prose, describe, name_of
+from companion.criticality._words import Prose, describe
+from companion.gaussian import Profile, single
 from companion.network import MLP, Layer, has_skip, layers_of, profile_of
 
-# Values of νL/n. At the first, a first-order formula is some 5% off; at the second it means nothing.
-_CONTROLLED, _UNCONTROLLED = 0.1, 1.0
 # Critical values copied to four digits still count as critical.
 _SAME = 1e-3
 
@@ -29,10 +31,10 @@ class Diagnosis:
         phase: "ordered", "chaotic", "edge of chaos", "critical" or "exploding".
         K_star: The fixed point that the input's variance flows to. It is None if every variance is a fixed point,
             as for critical ReLU. It is None too if C_W or C_b differs between the later layers, and the phase and
-            the depth scale then come from the geometric mean of χ⊥.
+            the depth scale then come from the geometric mean of χ⊥. With a `norm` and γ = 1 it is infinite.
         depth_scale: The layers over which nearby inputs merge or separate by a factor e in squared distance.
         fluctuation: V/(nK²) at the last layer: the relative variance, between networks, of Ĝ.
-        nu: ν at the recommended critical point, or None if there is none.
+        nu: ν at the recommended critical point, or None if there is none. With a `norm` it is 0, at γ = 1.
         usable_depth: n/ν, the depth at which the fluctuation there reaches 1, or None.
         tuned: The network at that critical point, or None.
         text: The whole report, as a string.
@@ -75,7 +77,7 @@ def diagnose(net: MLP, x: Input | None = None) -> Diagnosis:
     ('ordered', 2.0, 20)
     """
     x = np.ones(1) if x is None else _arguments.one_input(_arguments.host_array("x", x))[0]
-    layers = Layer(*_arguments.host_array("net", layers_of(net, len(x), np.float64)))
+    layers = jax.tree.map(partial(_arguments.host_array, "net"), layers_of(net, len(x), np.float64))
     sigma, mean_square, last = profile_of(net.activation), float(np.mean(x**2)), layers.at(-1)
     sigma.require_continuous("χ⊥")
     found = flow.relative_flow(sigma, layers, layers.C_b[0] + layers.C_W[0] * mean_square, has_skip(net), True)
@@ -83,9 +85,13 @@ def diagnose(net: MLP, x: Input | None = None) -> Diagnosis:
     K = float(found.K[-1])
     fluctuation = math.inf if math.isinf(K) else float(found.V[-1]) / net.widths[max(net.depth - 2, 0)]
 
+    alike = len(set(zip(layers.C_W[1:], layers.C_b[1:], strict=True))) < 2
+    at_the_end = [_report.on_the_last_layer(mean_square, K, fluctuation)] if 0 < K < math.inf else []
+    if net.norm:
+        return _with_norm(net, sigma, layers, found.K, alike, fluctuation, at_the_end)
+
     point = usable_point(net.activation, net.gamma)
     tuned = tune(net) if point else None
-    alike = np.ptp(layers.C_W[1:] if net.depth > 1 else 0) == np.ptp(layers.C_b[1:] if net.depth > 1 else 0) == 0
     sitting = next((p for p in points_of(sigma, net.gamma) if alike and _sits_at(last, net.depth, p, tuned)), None)
 
     def destination(C_W: float, C_b: float) -> list[Any]:
@@ -97,36 +103,25 @@ def diagnose(net: MLP, x: Input | None = None) -> Diagnosis:
 
     if alike:
         K_star, _, chi, phase = destination(last.C_W, last.C_b)
-    elif math.isinf(K):
-        K_star, chi, phase = K, K, "exploding"
     else:
-        with np.errstate(divide="ignore"):
-            factors = flow.susceptibilities_at(sigma, layers.at(slice(1, None)), found.K[:-1])[0].perpendicular
-            K_star, chi = None, math.exp(np.log(factors).mean())
-        phase = "critical" if abs(chi - 1) < 1e-9 else "ordered" if chi < 1 else "chaotic"
+        K_star, chi, phase = _on_average(sigma, layers, found.K)
     if sitting and sitting.stability != "unstable":
         # Critical variances make a critical network only if this input's flow stays near K*.
         reached = destination(sitting.C_W, sitting.C_b)[0]
         if sitting.K_star is None or sitting.K_star / 2 <= reached <= 2 * sitting.K_star:
             K_star, chi, phase = sitting.K_star, 1.0, "critical"
-    marginal = phase in ("critical", "edge of chaos") or chi == 1
-    scale = math.inf if marginal else 1 / abs(math.log(chi)) if chi else 0.0
+    scale = _depth_scale(phase, chi)
 
-    paragraphs = [_phase_in_words(net, phase, K_star, chi, scale)]
+    paragraphs = [_report.on_the_phase(net, phase, K_star, chi, scale)]
     if sitting and point:
         missed = "" if phase == "critical" else " This input's variance does not flow to it."
         paragraphs.append(describe(sitting) + missed)
-    if 0 < K < math.inf:
-        paragraphs.append(
-            f"An input of mean square {mean_square:.3g} reaches the last layer with the variance {K:.3g}. "
-            f"The variance that its neurons share differs between networks, with the relative variance "
-            f"V/(nK²) = {fluctuation:.2g} to first order in 1/n."
-        )
+    paragraphs += at_the_end
     nu = point.nu if point else None
     if point and tuned and nu:
         paragraphs += [
-            _advice(point, tuned, sitting == point, sitting != point or phase == "critical"),
-            _depth_in_words(net, nu),
+            _report.advice(point, tuned, sitting == point, sitting != point or phase == "critical"),
+            _report.on_the_depth(net, nu),
         ]
     else:
         paragraphs += ["What to change: the activation or the skip.", explain(net.activation, net.gamma)]
@@ -134,55 +129,59 @@ def diagnose(net: MLP, x: Input | None = None) -> Diagnosis:
     return Diagnosis(phase, K_star, scale, fluctuation, nu, usable, tuned, Prose("\n\n".join(paragraphs)))
 
 
+def _with_norm(
+    net: MLP, sigma: Profile, layers: Layer, K: np.ndarray, alike: bool, fluctuation: float, at_the_end: list[str]
+) -> Diagnosis:
+    """The branch adds the same μ to any variance, so the phase depends only on γ and on ζ = C_W ⟨σ′²⟩₁/μ."""
+    if not K[0]:
+        raise ValueError("x gives a first layer of zeros, which has no size to normalise. Pass a typical input.")
+    last, skip, one = layers.at(-1), net.gamma**2, np.ones(())
+    square, slope = (float(mean.value) for mean in single(sigma, one, "σ²", "σ′²"))
+    mu = float(last.C_b + last.C_W * square)
+    zeta = float(last.C_W) * slope / mu if mu else 0.0
+    K_star: float | None
+    if skip > 1:
+        K_star, chi, phase = math.inf, skip, "exploding"
+    elif skip == 1:
+        K_star, chi, phase = math.inf if mu and alike else None, 1.0, "critical"
+    elif alike:
+        K_star, chi = mu / (1 - skip), skip + (1 - skip) * zeta
+        phase = "edge of chaos" if abs(zeta - 1) < min(_SAME, 0.1 / net.depth) else "ordered" if zeta < 1 else "chaotic"
+    else:
+        K_star, chi, phase = _on_average(sigma, layers, K)
+        phase = phase.replace("critical", "edge of chaos")
+    scale, tuned = _depth_scale(phase, chi), net.replace(gamma=1.0) if len(set(net.widths)) == 1 else None
+
+    paragraphs = [_report.on_the_phase(net, phase, K_star, chi, scale)]
+    if skip == 1 and alike:
+        paragraphs.append(
+            f"The normalisation tunes it: each layer adds {mu:.3g} to the variance, so χ⊥ nears 1 whatever C_W and C_b "
+            f"are. Deep in the network the squared Jacobian grows as the depth to the power ζ = {zeta:.3g}."
+        )
+    advice = "nothing in C_W or C_b." if skip == 1 else "set gamma = 1, with equal widths. Then any C_W will do."
+    if skip < 1 and phase != "edge of chaos" and slope >= square:
+        advice += f" Or keep gamma, and set C_b = {round(slope - square, 12):.6g} C_W for the edge of chaos."
+    paragraphs += [*at_the_end, f"What to change: {advice}", _report.NO_DEPTH_LIMIT]
+    return Diagnosis(phase, K_star, scale, fluctuation, 0.0, math.inf, tuned, Prose("\n\n".join(paragraphs)))
+
+
+def _on_average(sigma: Profile, layers: Layer, K: np.ndarray) -> tuple[float | None, float, str]:
+    """K*, χ⊥ and the phase, for layers that differ."""
+    if math.isinf(K[-1]):
+        return math.inf, math.inf, "exploding"
+    with np.errstate(divide="ignore"):
+        factors = flow.susceptibilities_at(sigma, layers.at(slice(1, None)), K[:-1])[0].perpendicular
+        chi = math.exp(np.log(factors).mean())
+    return None, chi, "critical" if abs(chi - 1) < 1e-9 else "ordered" if chi < 1 else "chaotic"
+
+
+def _depth_scale(phase: str, chi: float) -> float:
+    marginal = phase in ("critical", "edge of chaos") or chi == 1
+    return math.inf if marginal else 1 / abs(math.log(chi)) if chi else 0.0
+
+
 def _sits_at(layer: Layer, depth: int, point: CriticalPoint, tuned: MLP | None) -> bool:
     lowest, highest = sorted([point.C_W, tuned.C_W if tuned and point.retuning else point.C_W])
     tolerance = min(_SAME, 0.1 / depth)
     inside = lowest * (1 - tolerance) <= layer.C_W <= highest * (1 + tolerance)
     return bool(inside) and math.isclose(layer.C_b, point.C_b, rel_tol=_SAME)
-
-
-def _phase_in_words(net: MLP, phase: str, K_star: float | None, chi: float, scale: float) -> str:
-    listed = np.ndim(net.C_W) or np.ndim(net.C_b)
-    variances = " and each layer's own variances" if listed else f", C_W = {net.C_W:.6g} and C_b = {net.C_b:.6g}"
-    subject = f"With {name_of(net.activation)}{variances}, the network is"
-    if phase == "critical":
-        return f"{subject} critical: χ⊥ = 1, so the depth scale is infinite and gradients change at most as a power."
-    if phase == "exploding":
-        return f"{subject} exploding: its variance grows without bound."
-    if phase == "edge of chaos":
-        return f"{subject} on the edge of chaos: χ⊥ = 1, but χ∥ is not, so it forgets its input's size exponentially."
-    inputs, gradients = ("merge", "vanish") if phase == "ordered" else ("separate", "explode")
-    verdict = f"{net.depth / scale:.3g} times that" if scale and net.depth > scale else "less, so this does little harm"
-    where = "On average over its layers" if K_star is None else f"Its variance flows to K* = {K_star:.3g}, where"
-    return (
-        f"{subject} in the {phase} phase. {where} χ⊥ = {chi:.4g}: nearby "
-        f"inputs {inputs} and gradients {gradients} exponentially."
-        + (f" The depth scale is {scale:.3g} layers, and the depth, {net.depth}, is {verdict}." if scale else "")
-    )
-
-
-def _advice(point: CriticalPoint, tuned: MLP, already: bool, reached: bool) -> str:
-    if already:
-        text = "What to change: nothing in C_W or C_b."
-    else:
-        text = f"What to change: set C_W = {tuned.C_W:.6g} and C_b = {tuned.C_b:.6g}, as criticality.tune(net) does."
-        if tuned.C_W != point.C_W:
-            text += f" That is the critical C_W = {point.C_W:.6g}, corrected for finite width."
-    if not reached and point.K_star == 0:
-        text += " Scale the inputs down, so that the variance flows to 0."
-    if point.stability == "half-stable" and point.a_1:
-        side = "above" if point.a_1 < 0 else "below"
-        text += f" Scale the inputs so that the first layer's variance is at or just {side} K* = {point.K_star:.4g}."
-    return text
-
-
-def _depth_in_words(net: MLP, nu: float) -> str:
-    width = effective_width(net)
-    ratio = nu * net.depth / width
-    text = (
-        f"At criticality ν = {nu:.3g}, so νL/n = {ratio:.2g}. At this width, fluctuations are small up to depth "
-        f"{_CONTROLLED * width / nu:.0f} and as large as the mean by depth {_UNCONTROLLED * width / nu:.0f}."
-    )
-    if ratio > _CONTROLLED:
-        text += f" To keep them small at depth {net.depth}, use a width of {nu * net.depth / _CONTROLLED:,.0f}."
-    return text

@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from companion import _arguments
 from companion.criticality._critical_point import CriticalPoint
 from companion.criticality._search import critical_points, explain
 from companion.network import MLP, require_mlp
@@ -10,6 +11,8 @@ from companion.network import MLP, require_mlp
 
 def tune(net: MLP, *, finite_width: bool = True) -> MLP:
     """`net` with the C_W and C_b of its stable critical point, or else of a half-stable one.
+
+    A network with a `norm` is critical just when γ = ±1. It is then returned as it is, and otherwise refused.
 
     Args:
         net: The network. Its activation, widths and gamma are kept.
@@ -22,6 +25,13 @@ def tune(net: MLP, *, finite_width: bool = True) -> MLP:
     1.006667
     """
     require_mlp(net)
+    if net.norm:
+        if abs(_arguments.host_scalar("net.gamma", net.gamma)) != 1:
+            raise ValueError(
+                f"net has norm={net.norm!r}, so χ∥ = γ², and no C_W or C_b makes it critical at gamma={net.gamma}. "
+                "Use gamma=1, where they all do."
+            )
+        return net
     point = required_point(net.activation, net.gamma)
     correction = (point.retuning or 0) / effective_width(net) if finite_width else 0
     return net.replace(C_W=point.C_W * (1 + correction), C_b=point.C_b)

@@ -56,7 +56,7 @@ def one_network(
     H = einsum("ab,ik,jk->aibj", _rate(last, s), real, real)
     if backward:
         skip = last.gamma * jnp.eye(len(readouts), width, dtype=X.dtype) * real.sum(axis=1, keepdims=True)
-        H += backward(_slope(sigma, last, z)[:, None] * readouts + skip)
+        H += backward(_pulled_back(sigma, last, z, jnp.broadcast_to(readouts, (m, *readouts.shape))) + skip)
     z = step(sigma if hidden else None, last, affine_of({"W": W, "b": b}), z)
     return z, H, last.C_b + last.C_W * matmul(s, s.T) / last.fan_in
 
@@ -81,7 +81,7 @@ def _hidden(
         rows = g.reshape(-1, width)
         fresh = matmul(_qr(rows.T)[1].T, _scale(layer) * noise)
         pulled = fresh + matmul(matmul(rows, Y.T) - matmul(fresh, E), E.T)
-        return (_slope(sigma, layer, z)[:, None] * pulled.reshape(g.shape) + layer.gamma * g, H + share(rate, g)), None
+        return (_pulled_back(sigma, layer, z, pulled.reshape(g.shape)) + layer.gamma * g, H + share(rate, g)), None
 
     later = layers.at(slice(1, None))
     z, (*_, first_rate) = forward(None, X, (forward_noise[0], layers.at(0)))
@@ -96,11 +96,13 @@ def _hidden(
 
 
 def _seen(sigma: Program | None, layer: Layer, z: Array) -> Array:
-    return jnp.where(jnp.arange(z.shape[1]) < layer.fan_in, signal(sigma, z), 0)
+    return jnp.where(jnp.arange(z.shape[1]) < layer.fan_in, signal(sigma, layer, z), 0)
 
 
-def _slope(sigma: Program, layer: Layer, z: Array) -> Array:
-    return jax.jvp(lambda z: _seen(sigma, layer, z), (z,), (jnp.ones_like(z),))[1]
+def _pulled_back(sigma: Program, layer: Layer, z: Array, g: Array) -> Array:
+    """The gradients g[a, i, neuron] in a layer's signal, as gradients in z."""
+    pull = jax.vjp(lambda z: _seen(sigma, layer, z), z)[1]
+    return jax.vmap(pull, 1, 1)(g)[0]
 
 
 def _rate(layer: Layer, s: Array) -> Array:

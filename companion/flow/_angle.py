@@ -12,7 +12,7 @@ from companion._compiling import Static
 from companion._precision import is_traced, to_device
 from companion._types import Numbers
 from companion.flow._depth import through_depth
-from companion.network import MLP, Layer, layers_of, profile_of
+from companion.network import MLP, Layer, layers_of, profile_of, require_no_norm
 
 
 def next_layer(slopes: Static, psi: Float[Any, "*shape"], layer: Layer) -> Float[Any, "*shape"]:
@@ -54,6 +54,7 @@ def angle(net: MLP, psi: Numbers) -> Float[Array, "depth ..."]:
     if not is_traced(psi) and not (abs(first - math.pi / 2) <= math.pi / 2 + 1e-7).all():
         raise ValueError("psi is an angle in radians, so it must lie between 0 and π. Convert with np.radians.")
     layers = layers_of(net, 1, dtype, host=not is_traced(psi))
+    require_no_norm(net, "this law of the angle", "flow.kernel")
     slopes = profile_of(net.activation).shape.slopes
     if slopes is None or (not is_traced(net.C_b) and np.any(net.C_b)):
         raise ValueError(

@@ -17,6 +17,7 @@ from companion._diagnostics import require_memory, warn_of_error, warn_of_overfl
 from companion._precision import is_traced, to_device
 from companion._types import Inputs
 from companion.flow._depth import capped, report_range, through_depth
+from companion.flow._norm import correlations
 from companion.gaussian import Gram, Profile, pairs, single
 from companion.network import MLP, Layer, layers_of, profile_of, require_no_skip
 
@@ -35,7 +36,8 @@ class State(NamedTuple):
 
 def next_layer(sigma: Profile, layer: Layer, state: State, copies: Any) -> tuple[State, Any]:
     """The next layer's state, and its error."""
-    (K, G1, V_aa_bb, V_aa_ab, V_ab_ab), xp, errors = state, namespace(state), []
+    state, xp, errors = State(state.K, *(layer.t * part for part in state[1:])), namespace(state), []
+    K, G1, V_aa_bb, V_aa_ab, V_ab_ab = _seen(state) if layer.norm else state
 
     def mean(formula: str, equal_too: bool = True) -> Any:
         found = pairs(sigma, Gram.of(K, copies), formula, equal_too)
@@ -56,15 +58,31 @@ def next_layer(sigma: Profile, layer: Layer, state: State, copies: Any) -> tuple
     # The covariance of dK_ab(ℓ+1) with the old K_aa, and with the old K_ab.
     with_aa = chi * V_aa_ab + beta * V_aa_aa + beta.T * V_aa_bb
     with_ab = chi * V_ab_ab + beta * V_aa_ab + beta.T * V_aa_ab.T
-    squares, t = layer.C_W * mean("σ_a² σ_b²"), layer.t
+    squares = layer.C_W * mean("σ_a² σ_b²")
+    # Centring takes out the part of C_W σ_a σ_b that is linear in z, which is s z_a + sᵀ z_b.
+    s = mean("σ′_a σ_b") if layer.norm == "layer" else xp.zeros_like(K)
+    s_a, centred = 2 * xp.diag(s)[:, None], s**2 + s.T**2 + 2 * K * s * s.T
     found = State(
         K=layer.C_b + branch,
-        G1=t * (chi * G1 + beta * G1_aa + beta.T * G1_aa.T + bend),
-        V_aa_bb=squares - branch_a * branch_a.T + t * parallel * parallel.T * V_aa_bb,
-        V_aa_ab=layer.C_W * mean("σ_a³ σ_b") - branch_a * branch + t * parallel * with_aa,
-        V_ab_ab=squares - branch**2 + t * (chi * with_ab + beta * with_aa + beta.T * with_aa.T),
+        G1=chi * G1 + beta * G1_aa + beta.T * G1_aa.T + bend,
+        V_aa_bb=squares - branch_a * branch_a.T - s_a * s_a.T * K + parallel * parallel.T * V_aa_bb,
+        V_aa_ab=layer.C_W * mean("σ_a³ σ_b") - branch_a * branch - s_a * (s + K * s.T) + parallel * with_aa,
+        V_ab_ab=squares - branch**2 - centred + chi * with_ab + beta * with_aa + beta.T * with_aa.T,
     )
     return found, xp.stack([*errors, lost]).max()
+
+
+def _seen(state: State) -> State:
+    """The state that σ sees after a normalisation: `seen_vertex`, for these entries, and the mean correlation."""
+    (C, factor), xp = correlations(state.K), namespace(state)
+    G1, aa_bb, aa_ab, ab_ab = (part * factor for part in state[1:])
+    aa_bb, aa_ab, ab_ab = aa_bb * factor, aa_ab * xp.diag(factor)[:, None], ab_ab * factor
+    G1_aa, aa_aa = xp.diag(G1)[:, None], xp.diag(aa_bb)[:, None]
+    mixed, own = aa_ab + aa_ab.T, aa_aa + aa_aa.T
+    # The sample correlation of n Gaussian pairs has the bias −C(1 − C²)/2n and the variance (1 − C²)²/n.
+    shift = G1 - C * (G1_aa + G1_aa.T) / 2 - mixed / 2 + C * (3 * own + 2 * aa_bb) / 8 - C * (1 - C**2) / 2
+    spread = ab_ab - C * mixed + C**2 * (own + 2 * aa_bb) / 4 + (1 - C**2) ** 2
+    return State(C, shift, -2 * C**2, -2 * C, (factor > 0) * (spread - 1 - C**2))
 
 
 def _merged(sigma: Profile, K: Float[Any, "m m"], V_aa_bb: Float[Any, "m m"], copies: Any) -> tuple[Any, Any]:
@@ -88,8 +106,8 @@ def kernel_correction(net: MLP, X: Inputs) -> Float[Array, "inputs inputs"]:
 
         G1(ℓ+1) = t (Φ′ G1 + ½ Φ″ V)
 
-    Time and memory grow as the square of the number of inputs. It warns if it may be off by 1e-4 of the kernel. It is
-    not derived for skips.
+    Time and memory grow as the square of the number of inputs. It warns if it may be off by 1e-4 of the kernel. It
+    covers a `norm`, and is not derived for skips.
 
     >>> G1 = kernel_correction(MLP(depth=4, width=100, activation="relu", C_W=2.0), np.eye(2))
     >>> print(f"{abs(G1[0, 0]):.3f} {G1[0, 1]:.3f}")  # ReLU has none on the diagonal

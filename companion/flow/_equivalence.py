@@ -11,6 +11,7 @@ from companion._diagnostics import wider_range
 from companion._precision import is_traced, to_device
 from companion._types import Inputs, Scalar
 from companion.flow._depth import through_depth
+from companion.flow._norm import seen_variance
 from companion.gaussian import Profile, single
 from companion.network import MLP, Layer, layers_of, profile_of
 
@@ -81,10 +82,11 @@ def equivalent_rates(net: MLP, X: Inputs, biases: Scalar = 1.0, weights: Scalar 
 
 def _step(sigma: Profile, state: tuple[Any, ...], layer: Layer) -> tuple[Any, ...]:
     """A layer's K, the mean square of its signal, the χ⊥ that leads into it, and their error."""
-    K, (square, slope) = state[0], single(sigma, state[0], "σ²", "σ′²")
+    K, (seen, rescaling) = state[0], seen_variance(layer, state[0])
+    square, slope = single(sigma, seen, "σ²", "σ′²")
     error = namespace(K).maximum(square.relative_error, slope.relative_error)
-    skip = layer.gamma**2
-    return layer.C_b + layer.C_W * square.value + skip * K, square.value, layer.C_W * slope.value + skip, error
+    chi = layer.C_W * rescaling * slope.value + layer.gamma**2
+    return layer.C_b + layer.C_W * square.value + layer.gamma**2 * K, square.value, chi, error
 
 
 def _keep(_: Profile, state: tuple[Any, ...], __: Any) -> tuple[Any, ...]:

@@ -12,9 +12,9 @@ from companion._arrays import namespace
 from companion._precision import to_device
 from companion._roots import GRID, Noisy, roots, sample
 from companion._types import Numbers
-from companion.flow._step import susceptibilities_at
+from companion.flow._step import next_variance, susceptibilities_at
 from companion.gaussian import Profile, single
-from companion.network import MLP, common_layer, profile_of
+from companion.network import MLP, Layer, common_layer, profile_of
 
 _EPS = np.finfo(float).eps
 # A tiny bias puts a fixed point below the grid, where the layer is as good as linear.
@@ -63,6 +63,7 @@ def fixed_points(net: MLP) -> tuple[FixedPoint, ...]:
     """Every variance that a layer leaves unchanged, in rising order and in float64.
 
     The search covers K = 0 and K from 1e-12 to 1e10. There is none if every variance grows without bound.
+    With a `norm` K = 0 is not counted, since any other variance leaves it at once.
 
     >>> [(round(p.K_star, 4), p.stability) for p in fixed_points(MLP(1, 1, "tanh", C_W=2.0))]
     [(0.0, 'unstable'), (0.618, 'stable')]
@@ -71,6 +72,8 @@ def fixed_points(net: MLP) -> tuple[FixedPoint, ...]:
     C_W, C_b, gamma = _arguments.host_array("net", layer[:3]).tolist()
     sigma, skip = profile_of(net.activation), gamma**2
     sigma.require_continuous("χ⊥")
+    if layer.norm and C_W:
+        return _with_norm(sigma, layer)
     chi_at_zero = C_W * at_origin(sigma)[1] + skip if C_W else skip
     if sigma.shape.slopes is not None:
         if abs(chi_at_zero - 1) < 1e-14:
@@ -94,6 +97,17 @@ def fixed_points(net: MLP) -> tuple[FixedPoint, ...]:
             stability = marginal_stability(sigma, K, C_W, C_b, skip)
         points.append(FixedPoint(K, parallel, perpendicular, stability))
     return tuple(points)
+
+
+def _with_norm(sigma: Profile, layer: Layer) -> tuple[FixedPoint, ...]:
+    """The branch adds the same variance μ whatever K is, so K* = μ/(1 − γ²)."""
+    if layer.gamma**2 >= 1:
+        return ()
+    mu, error = next_variance(sigma, layer._replace(gamma=0.0), np.ones(()))
+    K_star = np.array(mu / (1 - layer.gamma**2))
+    chi, slope_error = susceptibilities_at(sigma, layer, K_star)
+    sigma.report("The fixed point", max(error, slope_error), np.float64)
+    return (FixedPoint(float(K_star), float(chi.parallel), float(chi.perpendicular), "stable"),)
 
 
 def fixed_variances(

@@ -4,6 +4,7 @@ from jaxtyping import Array, Float
 
 from companion._types import Inputs, Numbers, OtherInputs
 from companion.flow._inputs import Recursion, follow
+from companion.flow._norm import seen_kernel
 from companion.gaussian import Gram, Profile, pairs
 from companion.network import MLP, Layer
 
@@ -15,9 +16,10 @@ def first_layer(layer: Layer, overlap: Gram) -> tuple[Gram, Gram]:
 
 def next_layer(sigma: Profile, layer: Layer, K: Gram, Theta: Gram | None) -> tuple[Gram, Gram | None]:
     """The next layer's K and Θ. `pairs` gives ⟨·⟩_K for every pair of inputs a and b."""
-    sigma_sigma = pairs(sigma, K, "σ_a σ_b")
+    seen, rescaling = seen_kernel(layer, K)
+    sigma_sigma = pairs(sigma, seen, "σ_a σ_b")
     if Theta is not None:
-        chi = layer.C_W * pairs(sigma, K, "σ′_a σ′_b") + layer.gamma**2
+        chi = layer.C_W * rescaling * pairs(sigma, seen, "σ′_a σ′_b") + layer.gamma**2
         Theta = layer.lambda_b + layer.lambda_W * sigma_sigma + chi * Theta
     return layer.C_b + layer.C_W * sigma_sigma + layer.gamma**2 * K, Theta
 
@@ -27,6 +29,8 @@ def kernel(net: MLP, X: Inputs, X2: OtherInputs | None = None, *, layers: bool =
 
         K(1) = C_b + C_W x_a·x_b / n₀
         K(ℓ+1) = C_b + C_W ⟨σ(z_a) σ(z_b)⟩_K + γ² K
+
+    With a `norm` the average is taken at unit variances, so the branch sees only the inputs' correlation.
 
     Two-slope activations, erf, GELU and sin have closed forms. Others take a Hermite series, or a slower
     quadrature for the pairs that it cannot reach. An input whose variance overflows gets infinity.
@@ -57,6 +61,8 @@ def ntk(
 
         Θ(1) = λ_b + λ_W x_a·x_b / n₀
         Θ(ℓ+1) = λ_b + λ_W ⟨σ_a σ_b⟩_K + (γ² + C_W ⟨σ′_a σ′_b⟩_K) Θ
+
+    With a `norm` the averages are taken at unit variances, and the second is divided by √(K_aa K_bb).
 
     Θ_ab is how far an output moves at input a when gradient descent pushes on it at input b. The methods and
     the accuracy are those of `kernel`. A zero input with C_b = 0 sits exactly on a kink such as ReLU's, where σ′ has

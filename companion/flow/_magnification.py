@@ -9,8 +9,8 @@ from jaxtyping import Float
 from companion._diagnostics import warn_of_error
 from companion._precision import ENABLE_FLOAT64
 from companion.flow._depth import through_depth
-from companion.flow._step import next_variance
-from companion.gaussian import Profile, single
+from companion.flow._step import next_variance, perpendicular_at
+from companion.gaussian import Profile
 from companion.network import Layer
 
 
@@ -56,7 +56,7 @@ def report_rounding(
 def _perpendicular(sigma: Profile, layers: Layer, K: Float[np.ndarray, "depth 2"]) -> Float[np.ndarray, "steps 2"]:
     if not sigma.shape.smoothness:
         return np.full_like(K[1:], np.inf)
-    return layers.C_W[1:, None] * single(sigma, K[:-1], "σ′²")[0].value + layers.gamma[1:, None] ** 2
+    return perpendicular_at(sigma, layers.at(np.s_[1:, None]), K[:-1])[0]
 
 
 def _log_growth(sigma: Profile, chi: np.ndarray, K: Float[np.ndarray, "depth 2"]) -> Float[np.ndarray, " depth"]:

@@ -5,6 +5,8 @@ mean of f − ⟨f⟩. S = n Var κ. Without skips V is S, and the η of differe
 carries each neuron's own value forward and correlates them: in the Hermite coefficients c_p of f,
 Cov(f(k), f(ℓ)) = Σ_p c_p(k) c_p(ℓ) ρ^p with ρ = γ^(ℓ−k) √(K(k)/K(ℓ)). The sum over the earlier layers k is
 kept as one running vector over p, the memory, so the cost is linear in depth.
+
+A normalisation hides κ from the branch, and takes the order p = 2 out of f. Centring takes out p = 1 too.
 """
 
 import math
@@ -21,6 +23,7 @@ from companion._diagnostics import warn_of_overflow
 from companion._precision import is_traced, to_device
 from companion._types import Input
 from companion.flow._depth import capped, report_range, through_depth
+from companion.flow._norm import seen_variance
 from companion.flow._step import next_variance
 from companion.gaussian import TERMS, Profile, hermite_coefficients, single
 from companion.network import MLP, Layer, has_skip, layers_of, profile_of
@@ -78,6 +81,34 @@ def next_layer(sigma: Profile, layer: Layer, state: State, K: Any, orders: Any) 
     )
 
 
+def next_normalised_layer(sigma: Profile, layer: Layer, state: State, K: Any, orders: Any) -> State:
+    """As `next_layer`, for a branch that starts with a normalisation."""
+    xp, p, seen = namespace(K), np.arange(TERMS, dtype=K.dtype), seen_variance(layer, state.K)[0]
+    square, fourth = single(sigma, seen, "σ²", "σ⁴")
+    every = seen * (p > 0) * layer.C_W / K * hermite_coefficients(sigma, seen, "σ²")
+    c = every * (p != 2) * ((p != 1) | (layer.norm == "rms"))
+    variance = seen * (layer.C_W / K) ** 2 * (fourth.value - square.value**2) - (every**2 - c**2).sum()
+    chi, memory = layer.gamma**2 * state.K / K, 0 if state.memory is None else orders * state.memory
+    V, powers = chi**2 * state.V + variance + 2 * chi * (memory * c).sum(), _powers_of_rho(layer, state.K, K)
+    error = (layer.C_W / K) ** 2 * fourth.error + abs((variance - (c**2).sum()) * powers[-1])
+    return State(
+        K=K,
+        V=V,
+        S=V,
+        # Normalised neurons have the fourth cumulant −6/n, and a layer that grew dilutes the past that made it grow.
+        G1=chi * state.G1 - math.sqrt(24) * c[4] / 4 - (p * memory * c).sum() / 2,
+        memory=None if state.memory is None else powers * (chi * memory + c),
+        error=error / xp.maximum(variance, _NEGLIGIBLE),
+    )
+
+
+def _powers_of_rho(layer: Layer, K: Any, following: Any) -> Any:
+    """ρ^p for each Hermite order, where ρ is a neuron's correlation with itself one layer on."""
+    xp = namespace(following)
+    rho = layer.gamma * xp.sqrt(xp.where(K > 0, K / following, 1e-30))
+    return xp.cumprod(xp.where(np.arange(TERMS) > 0, rho, 1))
+
+
 class _Past(NamedTuple):
     """What a skip brings from the earlier layers."""
 
@@ -96,8 +127,7 @@ def _past(
     """`orders` is 1 for each Hermite order that counts."""
     xp, p, memory = namespace(K), np.arange(TERMS, dtype=K.dtype), orders * state.memory
     c = (p > 0) * layer.C_W / K * hermite_coefficients(sigma, state.K, "σ²")
-    rho = layer.gamma * xp.sqrt(xp.where(state.K > 0, state.K / K, 1e-30))
-    powers = xp.cumprod(xp.where(p > 0, rho, 1))
+    powers = _powers_of_rho(layer, state.K, K)
     return _Past(
         covariance=(memory * c).sum(),
         second_order=memory[2] * c[2],
@@ -116,6 +146,8 @@ def single_input(net: MLP, x: Input, *, cross_layer: bool = True) -> SingleInput
 
         V(ℓ+1) = Var f + t χ∥² V
         G1(ℓ+1) = t (χ∥ G1 + ⟨f⁗⟩ V/8)
+
+    A `norm` hides the earlier fluctuations from the branch, so that V/K² stops growing with depth.
 
     Args:
         net: The network.
@@ -165,7 +197,8 @@ def _step(given: tuple[Profile, Static, Any], state: State, layer: Layer) -> Sta
     K = capped(K, lost, dtype)
     # A variance of 0 or infinity is no unit. Then nothing is left to fluctuate.
     alive = xp.isfinite(K) & (K > limits.tiny / limits.eps)
-    found = next_layer(sigma, layer, state._replace(K=xp.where(alive, state.K, 1)), xp.where(alive, K, 1), orders)
+    advance = next_normalised_layer if layer.norm else next_layer
+    found = advance(sigma, layer, state._replace(K=xp.where(alive, state.K, 1)), xp.where(alive, K, 1), orders)
     return jax.tree.map(lambda part: xp.where(alive, part, 0), found._replace(error=found.error + error))._replace(K=K)
 
 

@@ -13,6 +13,7 @@ from companion._diagnostics import warn_of_overflow
 from companion._precision import is_traced, to_device
 from companion._types import Numbers
 from companion.flow._depth import through_depth
+from companion.flow._norm import seen_variance
 from companion.gaussian import Profile, single
 from companion.network import MLP, Layer, common_layer, layers_of, profile_of
 
@@ -24,7 +25,7 @@ class Susceptibilities(NamedTuple):
         parallel: χ∥, the factor by which a layer multiplies a small change of the variance.
         perpendicular: χ⊥, the factor on the squared distance between nearby inputs of one size, and on the squared
             Jacobian. The mean-field literature calls it χ₁.
-        h: ½ dχ⊥/dK, by which a difference in size between two inputs adds to their distance.
+        h: The coefficient with which a difference in size between two inputs adds to their distance.
 
     >>> parallel, perpendicular, h = susceptibilities(MLP(depth=1, width=1, activation="relu", C_W=3.0), 1.0)
     >>> print(f"{parallel:.3f} {perpendicular:.3f} {abs(h):.3f}")
@@ -38,12 +39,24 @@ class Susceptibilities(NamedTuple):
 
 def next_variance(sigma: Profile, layer: Layer, K: Float[Any, "*shape"]) -> tuple[Float[Any, "*shape"], Any]:
     """The next layer's K, and its relative error."""
-    (square,) = single(sigma, K, "σ²")
+    (square,) = single(sigma, seen_variance(layer, K)[0], "σ²")
     return layer.C_b + layer.C_W * square.value + layer.gamma**2 * K, square.relative_error
+
+
+def perpendicular_at(sigma: Profile, layer: Layer, K: Float[Any, "*shape"]) -> tuple[Float[Any, "*shape"], Any]:
+    """χ⊥ alone, and its relative error."""
+    seen, rescaling = seen_variance(layer, K)
+    (slope,) = single(sigma, seen, "σ′²")
+    return layer.C_W * rescaling * slope.value + layer.gamma**2, slope.relative_error
 
 
 def susceptibilities_at(sigma: Profile, layer: Layer, K: Float[Any, "*shape"]) -> tuple[Susceptibilities, Any]:
     """Each is a derivative in K, which by Price's theorem is ½∂² under the average. Then their relative error."""
+    if layer.norm:
+        perpendicular, error = perpendicular_at(sigma, layer, K)
+        # Parallel inputs of two sizes have one branch, so h cancels what χ⊥ makes of their distance.
+        h = (layer.gamma**2 - perpendicular) * seen_variance(layer, K)[1] / 4
+        return Susceptibilities(layer.gamma**2 + namespace(K).zeros_like(K), perpendicular, h), error
     curvature, slope, slope_curvature = single(sigma, K, "∂² σ²", "σ′²", "∂² σ′²")
     chi = Susceptibilities(
         parallel=layer.C_W * curvature.value / 2 + layer.gamma**2,
@@ -74,6 +87,8 @@ def _nothing(*_: Any) -> None:
 def step(net: MLP, K: Numbers) -> Float[Array, "..."]:
     """The next layer's variance, C_b + C_W ⟨σ²⟩_K + γ² K, for a variance or an array of them.
 
+    With a `norm` the average is taken at the variance 1, unless K is 0.
+
     >>> print(f"{step(MLP(depth=1, width=1, activation='tanh'), 25.0):.5f}")
     0.84296
     """
@@ -86,6 +101,12 @@ def susceptibilities(net: MLP, K: Numbers) -> Susceptibilities:
         χ∥ = C_W d⟨σ²⟩/dK + γ²
         χ⊥ = C_W ⟨σ′²⟩ + γ²
         h = ½ dχ⊥/dK
+
+    With a `norm`, K must be above 0, and
+
+        χ∥ = γ²
+        χ⊥ = C_W ⟨σ′²⟩₁/K + γ²
+        h = ¼ dχ⊥/dK
 
     Returns:
         `Susceptibilities`: `.parallel`, `.perpendicular` and `.h`. At K = 0 they are the limits from above.
@@ -105,6 +126,9 @@ def _of_one_layer(what: str, function: Any, net: Any, variances: Any) -> Any:
     sigma = profile_of(net.activation, dtype if traced else np.float64)
     if function is susceptibilities_at:
         sigma.require_continuous("χ⊥")
+        if layer.norm and not is_traced(K) and not K.all():
+            raise ValueError("K is 0, where the χ⊥ of a normalised layer is infinite. Pass a variance above 0.")
+        K = _arguments.nan_unless(K > 0, K) if layer.norm else K
     if traced:
         return compiled(function)(sigma, layer, K.astype(dtype))[0]
     with np.errstate(all="ignore"):

@@ -17,7 +17,7 @@ from companion.flow._second_differentials import Second, next_second
 from companion.flow._tangent_many import State, next_layer
 from companion.flow._tangent_one import for_one_input
 from companion.gaussian import Gram, Profile, Tensors
-from companion.network import MLP, Layer, layers_of, profile_of, require_no_skip
+from companion.network import MLP, Layer, layers_of, profile_of, require_no_norm, require_no_skip
 
 MOST_TANGENT_INPUTS = 12
 _ACCURACY = 1e-3
@@ -120,6 +120,7 @@ def _first_layer(net: MLP, X: Any, dtype: np.dtype, lambda_b: Any, lambda_W: Any
     layers = layers_of(net, X.shape[1], dtype, lambda_b, lambda_W, host=True)
     if len(X) > MOST_TANGENT_INPUTS:
         raise ValueError(f"X has {len(X):,} inputs, and the limit here is {MOST_TANGENT_INPUTS}. Pass a subset.")
+    require_no_norm(net, "the tangent kernel at order 1/n", "ensemble.sample_tangent")
     no_skip = require_no_skip(net, "the tangent kernel at order 1/n", "ensemble.sample_tangent")
     xp, precision = namespace(layers, X), dtype if is_traced(layers, X) else np.dtype(np.float64)
     sigma = profile_of(net.activation, precision)

@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from companion import _arguments
-from companion._arrays import matmul, namespace
+from companion._arrays import einsum, matmul, namespace
 from companion._compiling import Static
 from companion._diagnostics import require_memory, warn_of_error, warn_of_overflow
 from companion._precision import is_traced, to_device
 from companion._types import Inputs
 from companion.flow._depth import capped, report_range, through_depth
+from companion.flow._norm import seen_vertex
 from companion.gaussian import LATTICE_ACCURACY, Gram, Profile, covariances, pairs
 from companion.network import MLP, Layer, layers_of, profile_of, require_no_skip
 
@@ -21,7 +22,13 @@ MOST_VERTEX_INPUTS = 24
 
 def next_layer(sigma: Profile, layer: Layer, K: Float[Any, "m m"], V: Float[Any, "m m m m"]) -> tuple[Any, ...]:
     """The next layer's K and V, and their error."""
+    K, V = seen_vertex(K, layer.t * V) if layer.norm else (K, layer.t * V)
     noise, error = covariances(sigma, K, "σ_a σ_b σ_c σ_d")
+    if layer.norm == "layer":
+        # Centring takes out the part of σ_a σ_b that is linear in z, whose coefficients are [a, b, e].
+        slope = pairs(sigma, Gram.of(K), "σ′_a σ_b").matrix()[..., None] * np.eye(len(K), dtype=K.dtype)[:, None]
+        linear = slope + slope.swapaxes(0, 1)
+        noise = noise - einsum("abe,ef,cdf->abcd", linear, K, linear)
     means = [pairs(sigma, Gram.of(K), formula) for formula in ("σ_a σ_b", "σ′_a σ′_b", "σ″_a σ_b")]
     sigma_sigma, slopes, bend = (mean.matrix() for mean in means)
 
@@ -32,7 +39,7 @@ def next_layer(sigma: Profile, layer: Layer, K: Float[Any, "m m"], V: Float[Any,
         return layer.C_W * moved.transpose(2, 3, 0, 1)
 
     error = namespace(K).stack([error, *(mean.error for mean in means)]).max()
-    return layer.C_b + layer.C_W * sigma_sigma, layer.C_W**2 * noise + layer.t * D(D(V)), error
+    return layer.C_b + layer.C_W * sigma_sigma, layer.C_W**2 * noise + D(D(V)), error
 
 
 def vertex(net: MLP, X: Inputs) -> Float[Array, "inputs inputs inputs inputs"]:
@@ -46,7 +53,7 @@ def vertex(net: MLP, X: Inputs) -> Float[Array, "inputs inputs inputs inputs"]:
 
     The integration is refined until its error is below 1e-4 of √(V[a,b,a,b] V[c,d,c,d]), or else it warns.
     Under tracing it is not refined. Time grows as the fourth power of the number of inputs, whose limit is
-    24. It is not derived for skips.
+    24. It covers a `norm`, and is not derived for skips.
 
     >>> net = MLP(depth=5, width=100, activation="relu", C_W=2.0)
     >>> print(f"{vertex(net, np.eye(2))[0, 0, 1, 1]:.3f}")

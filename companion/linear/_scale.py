@@ -11,7 +11,7 @@ from companion import _arguments
 from companion._arrays import constant, namespace
 from companion._diagnostics import warn, warn_of_overflow, wider_range
 from companion._precision import is_traced, to_device
-from companion.network import MLP, layers_of, profile_of, require_mlp
+from companion.network import MLP, layers_of, profile_of, require_mlp, require_no_norm
 
 
 def require_linear(net: Any) -> None:
@@ -21,6 +21,7 @@ def require_linear(net: Any) -> None:
             f"net has activation={net.activation!r}, but these results are for linear networks. "
             "Use net.replace(activation='linear')."
         )
+    require_no_norm(net, "the law of a linear network", "flow.single_input")
     for name in ("C_b", "gamma"):
         if not is_traced(value := getattr(net, name)) and np.any(value):
             raise ValueError(f"net has {name}={value}, but these results need 0. Use net.replace({name}=0).")

@@ -185,7 +185,8 @@ def _layer_factors(given: Any, delta: Array, item: Any) -> tuple[Any, tuple[Arra
         rows = (jnp.sqrt(shares)[:, None] * vectors).reshape(-1, vectors.shape[-1])
         return matmul(rows.T, rows)
 
-    A, S = second_moment(jnp.column_stack([signal(sigma, z), jnp.ones(len(z), z.dtype)])), second_moment(delta)
+    s = jnp.column_stack([signal(sigma, layer, z), jnp.ones(len(z), z.dtype)])
+    A, S = second_moment(s), second_moment(delta)
     if sigma is not None:
         (delta,) = jax.vmap(jax.vjp(partial(step, sigma, layer, affine_of(weights)), z)[1])(delta)
     return delta, (A, S)

@@ -14,11 +14,11 @@ from companion._diagnostics import require_memory
 from companion._precision import is_traced, working_dtype
 from companion._types import Inputs, Integer, ScalarFunction
 from companion.network import _activations, _weights
-from companion.network._layer import Layer
+from companion.network._layer import Layer, Norm
 from companion.network._weights import Params
 
 _TRACEABLE = ("C_W", "C_b", "gamma")
-_STATIC = ("depth", "width", "activation", "outputs")
+_STATIC = ("depth", "width", "activation", "outputs", "norm")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -27,7 +27,7 @@ class MLP:
     """A multilayer perceptron at initialisation: a distribution over networks, not one network.
 
         z(1) = b + W x
-        z(ℓ+1) = b + W σ(z(ℓ)) + γ z(ℓ)
+        z(ℓ+1) = b + W σ(N(z(ℓ))) + γ z(ℓ)
         b ~ N(0, C_b),  W ~ N(0, C_W / fan_in)
 
     It is immutable, and a pytree whose leaves are C_W, C_b and γ, so those can be traced.
@@ -40,6 +40,10 @@ class MLP:
         C_b: The variance of a bias, likewise.
         gamma: γ, the strength of the skip connections, which need equal widths.
         outputs: Keep only this many neurons of the last layer, skip included.
+        norm: N, the normalisation at the start of each branch; by default there is none. "rms" divides a layer by its
+            root mean square over neurons, and "layer" first subtracts their mean. N has no parameters and no epsilon.
+            A layer with nothing left to divide gives 0 and passes back no gradient. So at a width of 1, "rms" gives
+            the neuron's sign and "layer" gives 0.
 
     >>> net = MLP(depth=3, width=8, activation="relu", C_W=2.0, outputs=2)
     >>> params = net.init(jax.random.key(0), features=4)
@@ -58,6 +62,7 @@ class MLP:
     C_b: Any = 0.0
     gamma: Any = 0.0
     outputs: int | None = None
+    norm: str | None = None
 
     def __post_init__(self) -> None:
         depth = _arguments.whole_number("depth", self.depth)
@@ -67,6 +72,7 @@ class MLP:
             width=_checked_width(self.width, depth),
             activation=_activations.checked_activation(self.activation),
             outputs=None if self.outputs is None else _arguments.whole_number("outputs", self.outputs),
+            norm=_checked_norm(self.norm),
             C_W=_arguments.for_each_layer("C_W", self.C_W, depth),
             C_b=_arguments.for_each_layer("C_b", self.C_b, depth),
             gamma=_arguments.scalar("gamma", self.gamma),
@@ -160,6 +166,14 @@ def require_no_skip(net: MLP, what: str, instead: str = "flow.single_input") -> 
     return net.gamma == 0
 
 
+def require_no_norm(net: MLP, what: str, instead: str) -> None:
+    if net.norm:
+        raise ValueError(
+            f"net has norm={net.norm!r}, but {what} is derived only without normalisation. "
+            f"Use norm=None, or {instead}, which includes it."
+        )
+
+
 def layers_of(
     net: Any, features: int, dtype: Any, lambda_b: Any = 1.0, lambda_W: Any = 1.0, host: bool = False
 ) -> Layer:
@@ -180,7 +194,8 @@ def layers_of(
         xp: Any = jnp if is_traced(value) else np
         return xp.broadcast_to(xp.asarray(value, dtype), (net.depth,))
 
-    return Layer(*map(each, (net.C_W, net.C_b, skip, *rates.values(), fan_in, fan_in / np.roll(fan_in, 1))))
+    numbers = map(each, (net.C_W, net.C_b, skip, *rates.values(), fan_in, fan_in / np.roll(fan_in, 1)))
+    return Layer(*numbers)._replace(norm=Norm(net.norm) if net.norm else None)
 
 
 def common_layer(net: Any, dtype: Any) -> Layer:
@@ -195,6 +210,13 @@ def common_layer(net: Any, dtype: Any) -> Layer:
                 f"net.replace({name}=net.{name}[-1]). flow.kernel and flow.single_input follow them all."
             )
     return layers.at(-1)._replace(gamma=net.gamma if has_skip(net) else 0.0)
+
+
+def _checked_norm(norm: Any) -> str | None:
+    name = norm.strip().lower() if isinstance(norm, str) else None
+    if norm is not None and name not in ("rms", "layer"):
+        raise ValueError(f'norm must be None, "rms" for RMSNorm or "layer" for LayerNorm, got {norm!r}.')
+    return name
 
 
 def _checked_width(width: Any, depth: int) -> int | tuple[int, ...]:

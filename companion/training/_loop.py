@@ -51,8 +51,8 @@ def train(
 
     Args:
         key: A JAX random key.
-        net: An `MLP`, or a list of them with one activation and one number of outputs. Each is padded to the
-            greatest depth and width in the list, so it takes that much memory, and the time of that width.
+        net: An `MLP`, or a list of them with one activation, one norm and one number of outputs. Each is padded
+            to the greatest depth and width in the list, so it takes that much memory, and the time of that width.
         X: The training inputs, of shape (examples, features).
         y: Their targets: labels from 0 or one-hot rows for cross-entropy, and real rows for squared error.
         learning_rate: η: a number, a list, or for a list of networks an array with a row of rates for each.
@@ -135,6 +135,8 @@ def _checked_nets(net: Any) -> list[MLP]:
         require_mlp(each)
     if len(outputs := {sizes_of(each, 1)[-1] for each in nets}) > 1:
         raise ValueError(f"The networks in net have {sorted(outputs)} outputs. Give them all the same outputs=.")
+    if len({each.norm for each in nets}) > 1:
+        raise ValueError("The networks in net must have one norm. Call train once for each.")
     if len({each.depth == 1 for each in nets}) > 1:
         raise ValueError("net mixes depth 1, which has no hidden layer, with deeper networks. Train it on its own.")
     return nets

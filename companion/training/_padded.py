@@ -78,7 +78,7 @@ def layout_of(net: MLP, shapes: Shapes, features: int, lambda_b: Any, lambda_W: 
             values = values[_PARTS[part]]
             return namespace(values).pad(values, (0, count - len(values)), constant_values=fill)
 
-        return jax.tree.map(pad, whole, Part(0, _PADDING))
+        return jax.tree.map(pad, whole, Part(0, _PADDING._replace(norm=layers.norm)))
 
     return {part: padded(part, shape[0]) for part, shape in shapes}
 

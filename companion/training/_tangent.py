@@ -87,7 +87,7 @@ def _add_layer(sigma: Any, state: tuple[Array, Array], item: Any) -> tuple[tuple
     """A weight's derivative is delta times the signal that it carries, so a layer's sum splits into two factors."""
     (H, delta), (layer, weights, z) = state, item
     rows, columns = slice(len(H)), slice(-H.shape[H.ndim // 2], None)
-    s = signal(sigma, z)
+    s = signal(sigma, layer, z)
     rate = layer.lambda_b + layer.lambda_W * einsum("ak,bk->ab", s[rows], s[columns]) / layer.fan_in
     if H.ndim == 4:
         H += rate[:, None, :, None] * einsum("iak,jbk->aibj", delta[:, rows], delta[:, columns])
