@@ -66,15 +66,6 @@ def optimised_if_marked(request):
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    """Let a notebook under nbval reuse the code that the book's build compiled for it."""
-    if item.path.suffix == ".ipynb":
-        from companion.publish._execute import compilation_cache
-
-        os.environ.update(compilation_cache(item.config.rootpath / "_build" / "compiled", item.path))
-
-
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright

@@ -42,8 +42,13 @@ def evaluate(
         return [v.val if hasattr(v, "val") else values[v] for v in variables]
 
     write([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments])
+    last_use = {v: step for step in jaxpr.eqns for v in variables_of(step)}
+    last_use |= {v: None for v in jaxpr.outvars if not hasattr(v, "val")}
     for step in jaxpr.eqns:
         write(step.outvars, operate(step, read(step.invars)))
+        # Real arrays would otherwise fill the memory.
+        for v in {v for v in variables_of(step) if last_use[v] is step}:
+            del values[v]
     return read(jaxpr.outvars)
 
 

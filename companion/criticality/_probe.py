@@ -23,7 +23,7 @@ from companion.criticality._probe_result import Probe
 from companion.criticality._taps import with_derivatives
 from companion.metrics import as_given
 
-_NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH = 2**25, 16
+_NUMBERS_IN_A_BATCH, _MOST_IN_A_BATCH = 2**25, 32
 
 
 def probe(
@@ -68,7 +68,7 @@ def probe(
     if any(jnp.issubdtype(array.dtype, jnp.floating) and np.isnan(array).any() for array in arrays):
         raise ValueError("X holds NaN. Replace it with a finite number.")
     weights, shapes = _Arrays(), dict[str, tuple[int, ...]]()
-    drawing = ensemble.of_a_key(lambda key: weights.taken_from(init(jax.random.fold_in(key, 0))), key)
+    drawing = ensemble.of_a_key(lambda key: weights.taken_from(init(jax.random.fold_in(key, 0))), key, derivatives=0)
 
     def layers_of(drawn: list[Array], arrays: list[Array]) -> list[Array]:
         named = _checked_layers(apply(weights.tree(drawn), inputs.tree(arrays)))
@@ -82,7 +82,7 @@ def probe(
         return _statistics(*with_derivatives(layers_of, (drawn, arrays), noise), axis)
 
     try:
-        measuring = ensemble.of_a_key(measured, key, drawing.result)
+        measuring = ensemble.of_a_key(measured, key, drawing.result, derivatives=0)
     except jax.errors.UnexpectedTracerError as error:
         raise TypeError(
             "apply returned a layer from inside a jit, a vmap or a scan. Put those outside outputs_of, as in "
@@ -109,11 +109,13 @@ class _Arrays:
 
 
 def _draw(drawing: Program, measuring: Program, keys: Array) -> dict[str, Array]:
-    # Compiled whole, each random draw would take most of a second. Run step by step, layers alike share their code.
-    steps = pruned(drawing.code.jaxpr, drawing.code.jaxpr.outvars)
-    return ensemble.mapped(
-        measuring, keys, jax.vmap(lambda key: evaluate(steps, drawing.constants, [key], operate))(keys)
-    )
+    # Compiled whole, a deep model would take a minute. Run step by step, layers alike share their code.
+    def run(program: Program, *arguments: Array) -> Any:
+        steps = pruned(program.code.jaxpr, program.code.jaxpr.outvars)
+        found = evaluate(steps, program.constants, arguments, operate)
+        return jax.tree.unflatten(jax.tree.structure(program.result), found)
+
+    return jax.vmap(lambda key: run(measuring, key, *run(drawing, key)))(keys)
 
 
 def _checked_layers(layers: Any) -> dict[str, Array]:

@@ -77,11 +77,11 @@ def average(
     )
 
 
-def of_a_key(f: Callable[..., Any], key: Array, *rows: Any) -> Program:
+def of_a_key(f: Callable[..., Any], key: Array, *rows: Any, derivatives: int = 1) -> Program:
     try:
-        return freeze(lambda key, *rows: f(_random.quick(key), *rows), key, *rows, derivatives=1)
+        return freeze(lambda key, *rows: f(_random.quick(key), *rows), key, *rows, derivatives=derivatives)
     except Exception:  # some of JAX, such as its Poisson sampler, takes only its own keys. Any other error comes again
-        return freeze(f, key, *rows, derivatives=1)
+        return freeze(f, key, *rows, derivatives=derivatives)
 
 
 def for_keys(key: Array, f: Program, networks: int, progress: bool, *data: Any) -> Iterator[Any]:

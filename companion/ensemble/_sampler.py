@@ -10,6 +10,7 @@ width are as good as the others, but feed nothing.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -134,8 +135,11 @@ def _next_layer(given: _Given, number: Any, layer: Layer, key: Array, z: Array, 
         roots = given.first_root, _root(jnp.where(lost, 0, signal), jnp.where(lost, 0, size), layer)
         rank = max(root.shape[1] for root in roots)
         root = jnp.where(number == 0, *(jnp.pad(root, ((0, 0), (0, rank - root.shape[1]))) for root in roots))
-        noise = _random.normal(jax.random.fold_in(_random.quick(key), number), (rank, width), z.dtype)
-        return root * noise if len(root) == 1 else matmul(root, noise)
+        noise = partial(_random.normal, jax.random.fold_in(_random.quick(key), number), (rank, width), z.dtype)
+        if len(root) > 1:
+            return matmul(root, noise())
+        # Always taken. It gives the draw a loop of its own, which XLA's older code generator can then vectorise.
+        return root * lax.cond(layer.fan_in > 0, noise, lambda: jnp.zeros((rank, width), z.dtype))
 
     z = step(given.sigma, layer, affine, z)
     return jnp.where(lost, jnp.inf, z), faults

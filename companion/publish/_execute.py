@@ -1,6 +1,8 @@
 """Running the chapters that are not in the cache, several at once. MyST-NB would run them one by one."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from time import perf_counter
@@ -18,6 +20,8 @@ from companion.notebook import STATIC_VARIABLE
 
 # A chapter may take 2 GB.
 _MOST_AT_ONCE = 4
+# Compiling is half of the chapters' time, and XLA's older code generator does it a third sooner.
+_QUICK_COMPILER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _LOG = logging.getLogger(__name__)
 
 
@@ -39,18 +43,22 @@ def executed(chapters: list[Path], cache_folder: Path, compiled: Path, timeout: 
 
     # The last chapters are the slowest, so they start first.
     missing = [chapter for chapter in reversed(chapters) if not is_cached(chapter)]
-    failures = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:
-        runs = {pool.submit(_run, sources[chapter], chapter, compiled, timeout): chapter for chapter in missing}
+    failures, at_once = [], min(os.cpu_count() or 1, _MOST_AT_ONCE)
+    _LOG.info(f"running {len(missing)} of {len(chapters)} notebooks, {at_once} at a time; the rest are cached")
+    flags = _compiler_flags() if missing else ""
+    with ThreadPoolExecutor(at_once) as pool:
+        runs = {pool.submit(_run, sources[chapter], chapter, compiled, flags, timeout): chapter for chapter in missing}
         try:
-            for run in as_completed(runs):
+            for count, run in enumerate(as_completed(runs), 1):
                 chapter = runs[run]
+                name = f"[{count}/{len(runs)}] {chapter.parent.name}/{chapter.name}"
                 try:
                     seconds = run.result()
                 except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
+                    _LOG.info(f"{name} failed")
                     failures.append(f"{chapter}: {error}")
                     continue
-                _LOG.info(f"ran {chapter.parent.name}/{chapter.name} in {seconds:.0f} s")
+                _LOG.info(f"{name} ran in {seconds:.0f} s")
                 bundle = CacheBundleIn(sources[chapter], str(chapter), data={"execution_seconds": seconds})
                 cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
         finally:
@@ -60,21 +68,21 @@ def executed(chapters: list[Path], cache_folder: Path, compiled: Path, timeout: 
     return {chapter: cache.merge_match_into_notebook(source)[1] for chapter, source in sources.items()}
 
 
-def compilation_cache(compiled: Path, chapter: Path) -> dict[str, str]:
-    """Settings under which JAX keeps its compiled code, which is most of a chapter's time.
+def _compiler_flags() -> str:
+    """The user's flags, after ours if this XLA still has them. It stops the process at a flag that it does not know."""
+    own, trial = os.environ.get("XLA_FLAGS", ""), [sys.executable, "-c", "import jax; jax.devices()"]
+    settings = os.environ | {"XLA_FLAGS": _QUICK_COMPILER, "JAX_PLATFORMS": "cpu"}
+    return own if subprocess.run(trial, env=settings, capture_output=True).returncode else f"{_QUICK_COMPILER} {own}"
 
-    Each chapter has a folder of its own, since JAX does not lock its files.
-    """
-    return {
+
+def _run(notebook: NotebookNode, chapter: Path, compiled: Path, flags: str, timeout: int) -> float:
+    settings = {
+        "XLA_FLAGS": flags.strip(),
+        # Each chapter keeps its compiled code in a folder of its own, since JAX does not lock its files.
         "JAX_COMPILATION_CACHE_DIR": str(compiled / chapter.parent.name / chapter.stem),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         # On some Intel processors XLA logs two false errors for each program that it loads. Real ones are raised.
         "TF_CPP_MIN_LOG_LEVEL": "3",
-    }
-
-
-def _run(notebook: NotebookNode, chapter: Path, compiled: Path, timeout: int) -> float:
-    settings = compilation_cache(compiled, chapter) | {
         STATIC_VARIABLE: "1",
         "TQDM_DISABLE": "1",
         # Its idle threads spin, and would take a core from another chapter.
