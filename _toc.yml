@@ -52,6 +52,14 @@ parts:
       - file: book/learning/representation
       - file: book/learning/end
       - file: book/learning/rich
+  - caption: Normalisation and transformers
+    numbered: 1
+    chapters:
+      - file: book/modern/normalisation
+      - file: book/modern/transformer
+  - caption: Closing
+    chapters:
+      - file: book/epilogue
   - caption: Reference
     chapters:
       - file: book/lab
