@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from time import perf_counter
@@ -43,10 +44,10 @@ def executed(chapters: list[Path], cache_folder: Path, compiled: Path, timeout: 
 
     # The last chapters are the slowest, so they start first.
     missing = [chapter for chapter in reversed(chapters) if not is_cached(chapter)]
-    failures, at_once = [], min(os.cpu_count() or 1, _MOST_AT_ONCE)
+    failures, at_once = [], max(1, min(os.cpu_count() or 1, _MOST_AT_ONCE, len(missing)))
     _LOG.info(f"running {len(missing)} of {len(chapters)} notebooks, {at_once} at a time; the rest are cached")
     flags = _compiler_flags() if missing else ""
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(at_once, initializer=_take_cores, initargs=(iter(range(at_once)), at_once)) as pool:
         runs = {pool.submit(_run, sources[chapter], chapter, compiled, flags, timeout): chapter for chapter in missing}
         try:
             for count, run in enumerate(as_completed(runs), 1):
@@ -66,6 +67,12 @@ def executed(chapters: list[Path], cache_folder: Path, compiled: Path, timeout: 
     if failures:
         raise ChapterFailed("\n".join(failures))
     return {chapter: cache.merge_match_into_notebook(source)[1] for chapter, source in sources.items()}
+
+
+def _take_cores(turns: Iterator[int], workers: int) -> None:
+    """Keep this thread, and the chapters that it starts, to its own share of the cores."""
+    if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= workers:
+        os.sched_setaffinity(0, cores[next(turns) :: workers])
 
 
 def _compiler_flags() -> str:
