@@ -12,7 +12,7 @@ COLAB_PYTHON ?= $(or $(shell python3.13 -c 'import sys; print(sys.executable)' 2
 SHAPE_CHECKER := beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))
 
 # Most of the tests' time goes on compiling programs that run for a moment.
-QUICK_COMPILER := JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
+QUICK_COMPILER := JAX_DISABLE_MOST_OPTIMIZATIONS=1 ONE_CORE_EACH=1 \
 	XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 .PHONY: book test test-js test-site test-colab notebooks benchmarks clean

@@ -11,6 +11,11 @@ from hypothesis import HealthCheck, settings
 
 matplotlib.use("agg")
 
+# A worker that keeps to one core is quicker than one whose threads jostle another's.
+if os.environ.get("ONE_CORE_EACH") and hasattr(os, "sched_setaffinity") and "PYTEST_XDIST_WORKER" in os.environ:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)]])
+
 settings.register_profile(
     "quick",
     max_examples=25,

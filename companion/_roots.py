@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy.ndimage import maximum_filter1d
-from scipy.optimize import elementwise
 
 # Unround, so that a root at a round number does not sit on a grid point.
 GRID = 1.0123 * np.geomspace(1e-12, 1e10, 22 * 48 + 1)
@@ -28,7 +27,7 @@ def sample(curve: Callable[[Any, Any], Noisy], K: Float[np.ndarray, " grid"], co
     """A row of values on the grid K for each of `count` curves. `curve(K, k)` is number k, and broadcasts."""
     value, noise = curve(K[None], np.arange(count)[:, None])
     # An error estimate can be small by luck, so each takes its neighbours' worst.
-    return Noisy(value, maximum_filter1d(noise, 9))
+    return Noisy(value, scipy.ndimage.maximum_filter1d(noise, 9))
 
 
 @np.errstate(all="ignore")
@@ -36,6 +35,9 @@ def roots(
     curve: Callable[[Any, Any], Noisy], K: Float[np.ndarray, " grid"] = GRID, count: int = 1
 ) -> tuple[Int[np.ndarray, " roots"], Float[np.ndarray, " roots"]]:
     """Where each curve changes sign beyond doubt, or just touches 0: the curve's number and K, in rising order."""
+    # Slow to import.
+    from scipy.optimize import elementwise
+
     value, noise = sampled = sample(curve, K, count)
     # Roots come in close groups where a curve bends near 0, so look much more finely there.
     bend, rise = abs(np.diff(value, 2)), abs(value[:, 2:] - value[:, :-2])

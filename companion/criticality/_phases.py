@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy
 
 from companion import _arguments, flow
 from companion._roots import GRID
@@ -109,7 +109,9 @@ def _destination(profile: Profile, C_W: np.ndarray, C_b: np.ndarray, skip: float
     if (np.diff(g.value) < -g.noise[1:] - g.noise[:-1]).any():
         # Where a larger variance gives a smaller one, the flow can leap over a fixed point. So follow it first.
         # It cannot cycle: √K ⟨σ²⟩ never falls, which keeps χ∥ above −½ at a fixed point.
-        log_g = CubicSpline(np.log(GRID), np.log(np.clip(np.nan_to_num(g.value, nan=np.inf), 1e-300, 1e300)))
+        log_g = scipy.interpolate.CubicSpline(
+            np.log(GRID), np.log(np.clip(np.nan_to_num(g.value, nan=np.inf), 1e-300, 1e300))
+        )
         for _ in range(_LAYERS_TO_SETTLE):
             following = np.minimum(C_b + C_W * np.exp(log_g(np.log(start))) + skip * start, GRID[-2])
             start = np.where(start > GRID[0], following, start)

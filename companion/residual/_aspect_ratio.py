@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from companion import _arguments
 from companion._types import Integer, Scalar, ScalarFunction
@@ -90,7 +90,7 @@ def optimal_skip(activation: str | ScalarFunction, r: Scalar, outputs: Integer, 
         raise ValueError(f"r = {r:g} would need a gamma within 1e-9 of 1. Lower r.")
     gamma = _SKIPS[first].item()
     if first and excess(gamma) < 0:
-        gamma = optimize.brentq(excess, _SKIPS[first - 1], gamma, xtol=1e-14)
+        gamma = scipy.optimize.brentq(excess, _SKIPS[first - 1], gamma, xtol=1e-14)
     return Skip(gamma, (1 - gamma**2) * point.C_W, (1 - gamma**2) * point.C_b)
 
 
