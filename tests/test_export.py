@@ -30,7 +30,7 @@ def test_the_notebook_has_no_myst_and_no_outputs(chapter):
     for cell in json.loads(notebook_text(chapter, ROOT))["cells"]:
         assert not cell.get("outputs")
         if cell["cell_type"] == "markdown":
-            assert not re.search(r"```\{|:::|\}`|^\$\$ \(|^:\w+:|^\(.*\)=", "".join(cell["source"]), re.MULTILINE)
+            assert not re.search(r"```\{|:::|\}`|^\$\$ \(|^:\w+:|^\(.*\)=|\]\(#", "".join(cell["source"]), re.MULTILINE)
 
 
 @each_chapter

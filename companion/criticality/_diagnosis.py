@@ -155,8 +155,8 @@ def _with_norm(
     paragraphs = [_report.on_the_phase(net, phase, K_star, chi, scale)]
     if skip == 1 and alike:
         paragraphs.append(
-            f"The normalisation tunes it: each layer adds {mu:.3g} to the variance, so χ⊥ nears 1 whatever C_W and C_b "
-            f"are. Deep in the network the squared Jacobian grows as the depth to the power ζ = {zeta:.3g}."
+            f"The normalisation tunes it: each layer adds {mu:.3g} to the variance, whatever it has reached. "
+            f"Deep in the network the squared Jacobian grows as the depth to the power ζ = {zeta:.3g}."
         )
     advice = "nothing in C_W or C_b." if skip == 1 else "set gamma = 1, with equal widths. Then any C_W will do."
     if skip < 1 and phase != "edge of chaos" and slope >= square:

@@ -10,7 +10,7 @@ from companion.network import MLP
 # Values of νL/n. At the first, a first-order formula is some 5% off; at the second it means nothing.
 _CONTROLLED, _UNCONTROLLED = 0.1, 1.0
 
-NO_DEPTH_LIMIT = "With normalisation ν = 0: the fluctuation levels off, so the width sets no limit on the depth."
+NO_DEPTH_LIMIT = "With normalisation ν = 0: this fluctuation levels off, and sets no limit on the depth."
 
 
 def on_the_phase(net: MLP, phase: str, K_star: float | None, chi: float, scale: float) -> str:
@@ -18,7 +18,8 @@ def on_the_phase(net: MLP, phase: str, K_star: float | None, chi: float, scale: 
     variances = " and each layer's own variances" if listed else f", C_W = {net.C_W:.6g} and C_b = {net.C_b:.6g}"
     subject = f"With {name_of(net.activation)}{variances}, the network is"
     if phase == "critical":
-        return f"{subject} critical: χ⊥ = 1, so the depth scale is infinite and gradients change at most as a power."
+        chi_is = "χ⊥ nears 1" if net.norm else "χ⊥ = 1"
+        return f"{subject} critical: {chi_is}, so the depth scale is infinite and gradients change at most as a power."
     if phase == "exploding":
         return f"{subject} exploding: its variance grows without bound."
     if phase == "edge of chaos":
