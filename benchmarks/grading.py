@@ -14,7 +14,7 @@ import jupytext
 import nbformat
 
 from benchmarks._measure import Row
-from companion.course.source import read_source
+from companion.course.source.assignment import read_source
 
 SOURCE = Path(__file__).parents[1] / "assignments" / "metrics.md"
 STUDENTS = 30

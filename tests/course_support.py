@@ -5,7 +5,7 @@ import csv
 import json
 from pathlib import Path
 
-from companion.course._notebooks import solution_notebook, student_notebook
+from companion.course.releasing.notebooks import solution_notebook, student_notebook
 
 ROOT = Path(__file__).parents[1]
 

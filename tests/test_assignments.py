@@ -23,10 +23,11 @@ from wrong_answers import MISTAKES, MORE_MISTAKES, with_mistake, wrong_answers
 
 from companion import MLP, flow
 from companion.cli import main
-from companion.course import _key, book
-from companion.course._notebooks import expected_figures
-from companion.course._reading import read_notebook
-from companion.course.source import read_source
+from companion.course.releasing import book
+from companion.course.releasing import key as keys
+from companion.course.releasing.notebooks import expected_figures
+from companion.course.source.assignment import read_source
+from companion.course.submissions.reading import read_notebook
 
 each_assignment = pytest.mark.parametrize("name", MISTAKES)
 # The guide's example, at which the series of gaussian's question 6 once exceeded 1.
@@ -183,17 +184,17 @@ def test_the_key_quotes_the_numbers_of_the_seed():
     square, rho = float(assignment.numbers["MEAN"]) ** 2, float(assignment.numbers["RHO"])
     second, third = 1 + rho**2 + 2 * square * (1 + rho), 2 * rho * (3 + rho**2) + 6 * square * (1 + rho) ** 2
     n = (43.775 * third / second**1.5) ** 2
-    assert f"near\n{round(n, -1):,.0f}, far above" in _key.marking_key(assignment)["interpretation"]
+    assert f"near\n{round(n, -1):,.0f}, far above" in keys.marking_key(assignment)["interpretation"]
 
 
 def test_a_key_runs_code_only_for_a_number_and_names_one_that_fails(tmp_path, monkeypatch):
     path = tmp_path / "tiny.md"
     path.write_text(TINY.replace("The model answer.", "It is {eval}`nothing`."))
     with pytest.raises(ValueError, match=r"\{eval\}`nothing`.*NameError"):
-        _key.marking_key(read_source(path))
+        keys.marking_key(read_source(path))
     path.write_text(TINY.replace("The model answer.", "### BEGIN SOLUTION\n$x^{{2}}$\n### END SOLUTION"))
-    monkeypatch.delattr(_key, "run_solution")
-    assert _key.marking_key(read_source(path)) == {"why": "$x^{{2}}$"}
+    monkeypatch.delattr(keys, "run_solution")
+    assert keys.marking_key(read_source(path)) == {"why": "$x^{{2}}$"}
 
 
 @each_assignment

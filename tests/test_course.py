@@ -7,7 +7,7 @@ import pytest
 from course_support import TINY, Draft, hand_in
 
 from companion.cli import main
-from companion.course.source import read_source
+from companion.course.source.assignment import read_source
 
 
 @pytest.fixture

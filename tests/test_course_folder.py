@@ -12,7 +12,7 @@ from bs4 import BeautifulSoup
 from course_support import TINY, Draft, hand_in, read_grades
 
 from companion.cli import main
-from companion.course.source import read_source
+from companion.course.source.assignment import read_source
 
 # Made by commit 1bbfc87: graded, marked, graded again, which set the marks aside, and marked further.
 # The wheel has been taken out of its gradescope.zip.

@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from companion.course._gradebooks import Entry, fill
-from companion.course._platforms import sender_of
 from companion.course._sheets import read_table
+from companion.course.sites.filling import Entry, fill
+from companion.course.sites.names import sender_of
 
 TITLE = "Assignment 1: How Gaussian is a logit?"
 COLUMN = f"{TITLE} (72)"

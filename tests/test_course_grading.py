@@ -15,12 +15,12 @@ import pytest
 from course_support import TINY, Draft, hand_in, read_grades
 
 from companion.cli import main
-from companion.course import gradescope
-from companion.course._answers import find_work
-from companion.course._marking import mark_work
-from companion.course._reading import read_notebook
-from companion.course.kernel import Limits, run_to_end
-from companion.course.source import read_source
+from companion.course.releasing import gradescope
+from companion.course.running.kernel import Limits, run_to_end
+from companion.course.running.scoring import mark_work
+from companion.course.source.assignment import read_source
+from companion.course.submissions.answers import find_work
+from companion.course.submissions.reading import read_notebook
 
 DEFAULTS = Limits()
 
@@ -306,7 +306,7 @@ def test_finished_answers_are_on_disk_when_gradescope_ends_the_run(source, good,
     pid = tmp_path / "pid"
     waits = f"import os, time\ndef chain(x):\n    open({str(pid)!r}, 'w').write(str(os.getpid()))\n    time.sleep(99)"
     root = autograder(source, {"tiny.ipynb": good.edit(chain=waits)})
-    with subprocess.Popen([sys.executable, "-m", "companion.course.gradescope", root]) as run:
+    with subprocess.Popen([sys.executable, "-m", "companion.course.releasing.gradescope", root]) as run:
         wait_until(lambda: pid.exists() and pid.read_text())
         run.kill()
         psutil.Process(int(pid.read_text())).kill()

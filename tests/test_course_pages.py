@@ -12,10 +12,10 @@ from bs4 import BeautifulSoup
 from course_support import TINY, Draft, hand_in, read_grades
 
 from companion.cli import main
-from companion.course._feedback import page_names
-from companion.course._typeset import typeset
-from companion.course.mark import MarkingServer
-from companion.course.source import read_source
+from companion.course.marking.feedback import page_names
+from companion.course.marking.server import MarkingServer
+from companion.course.marking.typeset import typeset
+from companion.course.source.assignment import read_source
 
 MARKUP = "<script>document.title='x'</script>\"><img src=x onerror=\"document.title='x'\">"
 HOSTILE = (

@@ -5,11 +5,11 @@ import json
 import pytest
 from course_support import TINY, Draft
 
-from companion.course import _code
-from companion.course._answers import find_work, handed_out
-from companion.course._digests import digest
-from companion.course._reading import read_notebook
-from companion.course.source import read_source
+from companion.course.source import syntax
+from companion.course.source.assignment import read_source
+from companion.course.source.digests import digest
+from companion.course.submissions.answers import find_work, handed_out
+from companion.course.submissions.reading import read_notebook
 
 
 @pytest.fixture
@@ -221,9 +221,9 @@ def test_code_in_a_text_cell_counts_only_where_no_code_cell_has_it(tiny):
     ],
 )
 def test_a_syntax_error_spoils_only_its_own_statement(source, kinds):
-    statements = _code.statements(source)
+    statements = syntax.statements(source)
     assert [statement.kind for statement in statements] == kinds.split()
-    rows = _code.as_python(source).split("\n")
+    rows = syntax.as_python(source).split("\n")
     for statement in statements:
         assert statement.kind == "import" or statement.text.split("\n")[0] in rows[statement.line - 1]
-        assert (_code.parse(statement.text) is None) == (statement.kind == "broken")
+        assert (syntax.parse(statement.text) is None) == (statement.kind == "broken")

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
-from companion.course import _downloads
-from companion.course._platforms import Sender, person, sender_of
-from companion.course._submissions import collect
+from companion.course.sites.names import Sender, person, sender_of
+from companion.course.submissions import downloads
+from companion.course.submissions.collecting import collect
 
 NOTEBOOK = b'{"cells": []}'
 MOODLE = "Ann Lee_12_assignsubmission_file"
@@ -249,7 +249,7 @@ def test_what_a_student_names_inside_a_zip_changes_no_sender(download):
 
 
 def test_files_that_cannot_be_opened_still_get_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(_downloads, "MOST_BYTES", 1000)
+    monkeypatch.setattr(downloads, "MOST_BYTES", 1000)
     files = {"big.ipynb": b" " * 1001, "torn.zip": zipped({"a.ipynb": b"{}"})[:50], "marks/out/feedback/a.html": b""}
     os.symlink(tmp_path / "nowhere", written(tmp_path, files) / "link.ipynb")
     found, ignored = rows(tmp_path, tmp_path / "marks" / "out")

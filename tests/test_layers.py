@@ -37,12 +37,25 @@ def test_imports_point_only_to_lower_layers(folder):
 
 @pytest.mark.parametrize("path", sorted(PACKAGE.glob("**/*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_no_room_reaches_into_another(path):
+    own = path.relative_to(PACKAGE).parts[0]
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 package, room, *inside = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
-                if package == "companion" and room in LAYERS and room != path.parent.name:
+                if package == "companion" and room in LAYERS and room != own:
                     assert not any(name.startswith("_") for name in inside), f"line {node.lineno}"
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and isinstance(node.value, ast.Name):
             owner = {"net": "network", "point": "criticality"}.get(node.value.id, node.value.id)
-            assert owner not in LAYERS or owner == path.parent.name, f"line {node.lineno}"
+            assert owner not in LAYERS or owner == own, f"line {node.lineno}"
+
+
+COURSE = ["checks", "source", "sites", "submissions", "running", "releasing", "record", "marking"]
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(path.parent for path in PACKAGE.glob("course/*/__init__.py")), ids=lambda p: p.name
+)
+def test_the_parts_of_the_course_import_only_earlier_parts(folder):
+    text = "".join(path.read_text("utf-8") for path in folder.glob("*.py"))
+    imported = set(re.findall(r"from companion\.course\.([a-z]+)", text))
+    assert imported <= set(COURSE[: COURSE.index(folder.name) + 1])

@@ -124,8 +124,8 @@ def _time(text: str) -> str:
 
 
 def _release(arguments: argparse.Namespace) -> None:
-    from companion.course.release import release
-    from companion.course.source import read_source
+    from companion.course.releasing.release import release
+    from companion.course.source.assignment import read_source
 
     assignment = read_source(arguments.source, arguments.seed)
     print(f"Running the solution of {assignment.name} …", file=sys.stderr)
@@ -136,9 +136,9 @@ def _release(arguments: argparse.Namespace) -> None:
 
 
 def _grade(arguments: argparse.Namespace) -> None:
-    from companion.course.grade import earlier_settings, grade
-    from companion.course.gradescope import write_autograder
-    from companion.course.source import read_source
+    from companion.course.marking.grade import earlier_settings, grade
+    from companion.course.releasing.gradescope import write_autograder
+    from companion.course.source.assignment import read_source
 
     out = arguments.out
     seed, limits = earlier_settings(read_source(arguments.source, arguments.seed or 0), out)
@@ -171,7 +171,7 @@ def _grade(arguments: argparse.Namespace) -> None:
 def _mark(arguments: argparse.Namespace) -> None:
     import webbrowser
 
-    from companion.course.mark import MarkingServer
+    from companion.course.marking.server import MarkingServer
 
     with MarkingServer(arguments.out, arguments.port) as server:
         print(*server.notices, f"Mark at {server.url}", sep="\n")
@@ -184,7 +184,7 @@ def _mark(arguments: argparse.Namespace) -> None:
 
 
 def _update(arguments: argparse.Namespace) -> None:
-    from companion.course.update import update
+    from companion.course.marking.update import update
 
     rows, notices = update(arguments.out)
     print(f"The table and the pages in {arguments.out} are up to date.")
@@ -192,7 +192,7 @@ def _update(arguments: argparse.Namespace) -> None:
 
 
 def _gradebook(arguments: argparse.Namespace) -> None:
-    from companion.course.gradebook import write_gradebook
+    from companion.course.marking.gradebook import write_gradebook
 
     summary = write_gradebook(arguments.out, arguments.table, arguments.column, arguments.unmarked_as_zero)
     filled = summary.filled

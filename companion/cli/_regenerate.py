@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from companion.course.book import student_notebooks, write_student_notebooks
+from companion.course.releasing.book import student_notebooks, write_student_notebooks
 from companion.publish.export import edited_notebooks, write_notebooks
 
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from companion.course.book import redraw_figures, sources, write_student_notebooks
+from companion.course.releasing.book import redraw_figures, sources, write_student_notebooks
 
 if __name__ == "__main__":
     if not sources(Path()):

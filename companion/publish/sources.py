@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 # Where a wheel keeps them. setup.py puts them there.
 INSTALLED = "_book"
-_PACKAGE_DATA = ("**/*.py", "py.typed", "*/static/*", "*/templates/*")
+_PACKAGE_DATA = ("**/*.py", "py.typed", "*/static/*", "course/*/templates/*")
 # A Markdown link, an HTML one, or the file of a directive or of a download.
 _LINK = re.compile(r"""(?:\]\(|(?:href|src)="|\{(?:figure|image|include|literalinclude)\} +|<)([\w./-]+\.\w+)""")
 

@@ -1,0 +1,1 @@
+"""What a student's cells call: self-checks, and inputs for hidden tests."""

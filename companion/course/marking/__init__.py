@@ -1,0 +1,1 @@
+"""The instructor's commands on a grading folder, and the pages that they write."""

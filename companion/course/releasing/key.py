@@ -1,0 +1,30 @@
+"""The model answers, with the numbers that they quote worked out for the course's seed."""
+
+import math
+import re
+
+from companion.course.running.solution import QUOTED, quoted_expressions, run_solution
+from companion.course.source.assignment import Assignment
+
+_MARKER_LINE = re.compile(r"^.*(BEGIN|END)[^\S\n]+(SOLUTION|MARK[^\S\n]+SCHEME).*$", re.MULTILINE)
+
+
+def marking_key(assignment: Assignment) -> dict[str, str]:
+    """Each written answer's Markdown, by its id.
+
+    Only if one quotes a number does this run the solution, in a kernel and an event loop of its own.
+    """
+    values = run_solution(assignment).values if quoted_expressions(assignment) else {}
+    return {id: _MARKER_LINE.sub("", text).strip() for id, text in model_answers(assignment, values).items()}
+
+
+def model_answers(assignment: Assignment, values: dict[str, float]) -> dict[str, str]:
+    written = assignment.with_role("written")
+    return {cell.id: QUOTED.sub(lambda found: _in_words(values[found[1]]), cell.source) for cell in written}
+
+
+def _in_words(value: float) -> str:
+    """A whole number in full, and any other to three significant figures."""
+    if math.isfinite(value) and not value.is_integer():
+        value = float(f"{value:.3g}")
+    return f"{value:,.15g}"
