@@ -7,13 +7,12 @@ KFAC := .peers/kfac-jax
 COLAB := .peers/colab
 RELEASED := .peers/released
 JS_TOOLS := .peers/javascript
-# Colab runs Python 3.13. Run it to find out, because pyenv puts it on the path even when it is not enabled.
-COLAB_PYTHON ?= $(or $(shell python3.13 -c 'import sys; print(sys.executable)' 2>/dev/null),$(PYTHON))
+# Colab's JAX has no wheel for 3.11. The variable makes pyenv run a version that is installed but not enabled.
+COLAB_PYTHON ?= PYENV_VERSION=3.13 python3.13
 SHAPE_CHECKER := beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))
-
-# Most of the tests' time goes on compiling programs that run for a moment.
-QUICK_COMPILER := JAX_DISABLE_MOST_OPTIMIZATIONS=1 ONE_CORE_EACH=1 \
-	XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+QUICK ?= 1
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4
+TESTS := $(PYTEST) $(if $(filter-out 0,$(QUICK)),--quick)
 
 .PHONY: book test test-js test-site test-colab notebooks benchmarks clean
 
@@ -21,17 +20,13 @@ book: $(READY)
 	$(BIN)/jupyter-book build . --warningiserror --nitpick --keep-going
 	@echo "Open file://$(CURDIR)/_build/html/index.html"
 
-# NOTEBOOKS="wick chaos" gives nbval only those. QUICK=1 compiles the tests with less care.
-# Two workers run at once, and OpenBLAS's idle threads would spin on each other's cores.
-test: export OPENBLAS_NUM_THREADS = 1
-test: $(READY) test-js
+# NOTEBOOKS="wick chaos" gives nbval only those. QUICK=0 compiles as users' programs do, and takes twice as long.
+test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(if $(QUICK),$(QUICK_COMPILER)) $(BIN)/pytest -m "not site and not colab" --numprocesses 2 \
-		--jaxtyping-packages='companion,$(SHAPE_CHECKER)'
-	$(BIN)/pytest --nbval-lax --nbval-current-env --numprocesses 2 --dist loadfile \
-		$(or $(NOTEBOOKS:%=book/*/%.ipynb),book/*/*.ipynb)
+	$(TESTS) -m "not site and not colab" --dist worksteal --jaxtyping-packages='companion,$(SHAPE_CHECKER)'
+	$(TESTS) --nbval-lax --nbval-current-env --dist loadfile $(or $(NOTEBOOKS:%=book/*/%.ipynb),book/*/*.ipynb)
 
 # Needs Node.js and npm. BIOME_FLAGS=--write formats the files.
 test-js: $(JS_TOOLS)/.installed
@@ -39,9 +34,9 @@ test-js: $(JS_TOOLS)/.installed
 	$(JS_TOOLS)/node_modules/.bin/biome check --config-path .ci/javascript --error-on-warnings $(BIOME_FLAGS) \
 		companion/publish/static/lab*
 
-# Needs Chromium and Firefox on the PATH, or their paths in CHROMIUM and FIREFOX.
-test-site: book
-	$(BIN)/pytest -m site --numprocesses 2 --dist loadfile tests
+# Also needs Chromium and Firefox on the PATH, or their paths in CHROMIUM and FIREFOX.
+test-site: test-js book
+	$(PYTEST) -m site --dist loadfile tests
 
 # NOTEBOOKS="wick chaos" runs only those.
 test-colab: $(READY) $(COLAB)/.installed
@@ -57,7 +52,8 @@ clean:
 	rm -rf _build
 
 $(READY): requirements.txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
+		{ echo "The pinned JAX needs Python 3.11 to 3.14. Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.13"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements.txt
 	touch $@
@@ -86,6 +82,7 @@ $(KFAC)/.installed:
 	touch $@
 
 $(COLAB)/.installed: tests/colab-requirements.txt
+	@$(COLAB_PYTHON) --version || { echo "Colab runs Python 3.13. Install it, or give its path in COLAB_PYTHON."; exit 1; }
 	$(COLAB_PYTHON) -m venv --clear $(COLAB)
 	$(COLAB)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@

@@ -11,11 +11,6 @@ from hypothesis import HealthCheck, settings
 
 matplotlib.use("agg")
 
-# A worker that keeps to one core is quicker than one whose threads jostle another's.
-if os.environ.get("ONE_CORE_EACH") and hasattr(os, "sched_setaffinity") and "PYTEST_XDIST_WORKER" in os.environ:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)]])
-
 settings.register_profile(
     "quick",
     max_examples=25,
@@ -35,6 +30,23 @@ def checked_unless_nested(typechecker, jaxtyped=jaxtyping.jaxtyped):
 
 
 jaxtyping.jaxtyped = checked_unless_nested
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="compile with less care, and keep each worker to its cores")
+
+
+# Last, because the shape checker must be in place before the package is imported.
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if not config.option.quick:
+        return
+    from companion.publish.workers import quick_environment, take_cores
+
+    if worker := getattr(config, "workerinput", None):
+        take_cores(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
+    else:
+        os.environ.update(quick_environment())
 
 
 @pytest.fixture(autouse=True)
@@ -64,11 +76,11 @@ def shapes_checked_at_the_first_layer_only(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def optimised_if_marked(request):
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", before and not request.node.get_closest_marker("optimised"))
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+def unoptimised_if_quick(request, monkeypatch):
+    """Most of the tests' time goes on compiling programs that run for a moment."""
+    is_quick = request.config.option.quick and not request.node.get_closest_marker("optimised")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
 
 
 @pytest.fixture(scope="module")

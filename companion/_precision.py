@@ -45,7 +45,7 @@ def to_device(values: Any, dtype: Any, beside: Any = None) -> jax.Array:
 @contextmanager
 def float64(eager: bool = True) -> Iterator[None]:
     """Evaluate JAX operations in float64, and if `eager` at once, even inside a caller's `jit`."""
-    # The context manager left `jax.experimental` after Colab's version of JAX.
+    # The context manager left `jax.experimental` after JAX 0.7.2, the oldest that we support.
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
     # Only where needed, since in that version a scan cannot be traced under ensure_compile_time_eval.
     with jax.ensure_compile_time_eval() if eager and is_tracing() else nullcontext(), home.enable_x64(True):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from companion.publish._contents import chapters
+from companion.publish._outputs import fingerprint
 from companion.publish.export import notebook_text, write_notebooks
-from companion.publish.sphinx import fingerprint
 
 ROOT = Path(__file__).parents[1]
 CHAPTERS = chapters(ROOT)

@@ -1,9 +1,5 @@
 """The Sphinx extension that `_config.yml` loads, so that `jupyter-book build .` is the whole build."""
 
-import hashlib
-import os
-import shutil
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +10,16 @@ from companion.publish._claims import claims_json, claims_markdown, collect_clai
 from companion.publish._contents import chapters
 from companion.publish._downloads import offer, write_downloads
 from companion.publish._execute import executed
+from companion.publish._outputs import Outputs, fingerprint
 from companion.publish.repository import COLAB, colab_url, read_repository
+from companion.publish.sources import PACKAGE
 
-_HERE = Path(__file__).parent
-# No chapter imports these, so a change to them rewrites the pages and runs nothing.
-_TOOLING = ("publish", "course", "cli")
 _CLAIMS, _ASSIGNMENTS, _OWN_MODEL = "book/claims", "book/assignments", "book/own-model"
 
 
-def fingerprint(package: Path, without: tuple[str, ...] = ()) -> str:
-    """A digest of everything but a chapter's own cells that its outputs depend on."""
-    digest = hashlib.sha256(os.environ.get("COMPANION_SEED", "").encode())
-    for library in ("jax", "jaxlib", "numpy", "scipy", "matplotlib", "optax", "scikit-learn"):
-        digest.update(version(library).encode())
-    for source in sorted(package.rglob("*.py")):
-        if source.relative_to(package).parts[0] not in without:
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
 def _configure(app: Sphinx, config: Config) -> None:
-    # The cache knows only a chapter's cells, so each state of the package gets a cache of its own.
-    config.companion_fingerprint = fingerprint(_HERE.parent)
-    cache = Path(app.outdir).parent / "executed" / fingerprint(_HERE.parent, _TOOLING)
-    for stale in set(cache.parent.glob("*")) - {cache}:
-        shutil.rmtree(stale)
-    config.nb_execution_cache_path = str(cache)
+    config.companion_fingerprint = fingerprint(PACKAGE)
+    config.nb_execution_cache_path = str(Outputs(Path(app.outdir).parent).folder)
 
     config.companion_repository = list(read_repository(Path(app.srcdir)))
     if colab_url(*config.companion_repository):
@@ -49,9 +29,8 @@ def _configure(app: Sphinx, config: Config) -> None:
 
 
 def _run_chapters(app: Sphinx, env: Any, to_read: list[str]) -> None:
-    root, cache = Path(app.srcdir), Path(app.config.nb_execution_cache_path)
-    compiled = Path(app.outdir).parent / "compiled"
-    notebooks = executed(chapters(root), cache, compiled, app.config.nb_execution_timeout)
+    root = Path(app.srcdir)
+    notebooks = executed(chapters(root), Path(app.outdir).parent, app.config.nb_execution_timeout)
     env.companion_claims = collect_claims(notebooks, root)
     if _CLAIMS in env.found_docs and _CLAIMS not in to_read:
         to_read.append(_CLAIMS)
