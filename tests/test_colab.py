@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -15,12 +16,14 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from companion.publish.repository import read_repository
 from companion.publish.setup_cell import setup_source
 from companion.publish.wheel import write_wheel
 
 ROOT = Path(__file__).parents[1]
 BIN = ROOT / ".peers" / "colab" / "bin"
 CHOSEN = os.environ.get("NOTEBOOKS", "").split()
+COLABS_JAX = re.findall(r"^jax==(.+)", (ROOT / "tests" / "colab-requirements.txt").read_text(), re.MULTILINE)[0]
 NOTEBOOKS = [path.relative_to(ROOT) for path in sorted(ROOT.glob("book/*/*.ipynb"))]
 
 pytestmark = [pytest.mark.colab, pytest.mark.skipif(not BIN.exists(), reason="run `make test-colab`")]
@@ -49,18 +52,24 @@ def colab():
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """A copy of the working tree as a git repository that knows its own URL."""
-    folder = tmp_path_factory.mktemp("repository")
+def published(tmp_path_factory):
+    """The branch that the Colab buttons open, as the workflow pushes it from a copy of the working tree."""
+    remote, runner, clone = map(tmp_path_factory.mktemp, ("remote", "runner", "clone"))
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.split("\0"):
         if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    run(sys.executable, "-m", "companion.cli", "repository", folder.as_uri(), cwd=folder)
-    run("git", "init", "--initial-branch=main", cwd=folder)
-    run("git", "add", ".", cwd=folder)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Copy", cwd=folder)
-    return folder
+            (runner / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, runner / name)
+    run("git", "init", "--bare", cwd=remote)
+    run("git", "init", "--initial-branch=main", cwd=runner)
+    run("git", "remote", "add", "origin", remote, cwd=runner)
+    run("git", "add", ".", cwd=runner)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Copy", cwd=runner)
+    path = f"PATH={Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    run("env", path, ".ci/publish-notebooks", remote.as_uri(), cwd=runner)
+    # The site is built in the runner, so its buttons lead to what that has in _config.yml.
+    url, branch = read_repository(runner)
+    run("git", "clone", "--branch", branch, url, ".", cwd=clone)
+    return clone
 
 
 def outputs(notebook):
@@ -72,13 +81,18 @@ def test_the_chosen_notebooks_exist():
     assert set(CHOSEN) <= {path.stem for path in NOTEBOOKS}
 
 
-@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path.stem in CHOSEN or not CHOSEN], ids=str)
-def test_a_notebook_installs_from_git_and_runs(path, repository, colab, tmp_path):
-    first, *rest = outputs(Path(shutil.copy(repository / path, tmp_path)))
-    assert first.text.startswith("JAX 0.7.2 is running on")
-    assert [output.text for output in rest if "Warning" in output.get("text", "")] == []
+def test_a_published_notebook_installs_the_package_from_its_branch(published, colab, tmp_path):
+    path = Path("assignments", "gaussian.ipynb")
+    first, *_ = outputs(Path(shutil.copy(published / "book" / path, tmp_path)))
+    assert first.text.startswith(f"JAX {COLABS_JAX} is running on")
     run(BIN / "companion", "notebooks", "out", cwd=tmp_path)
-    assert (tmp_path / "out" / path.relative_to("book")).read_bytes() == (repository / path).read_bytes()
+    assert (tmp_path / "out" / path).read_bytes() == (published / "book" / path).read_bytes()
+
+
+@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path.stem in CHOSEN or not CHOSEN], ids=str)
+def test_a_published_notebook_runs(path, published, tmp_path):
+    found = outputs(Path(shutil.copy(published / path, tmp_path)))
+    assert [output.text for output in found if "Warning" in output.get("text", "")] == []
 
 
 def write_notebook(path, *sources):

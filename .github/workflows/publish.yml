@@ -20,28 +20,38 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          # The last is the default, and the first is Colab's.
+          python-version: |
+            3.13
+            3.11
       - run: .ci/run
-      # The chapters are cached by now, so this only rewrites pages and notebooks.
-      - name: Build with the repository's URL
-        run: |
-          .venv/bin/companion repository "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
-          make book
-      - uses: actions/upload-pages-artifact@v5
-        with:
-          path: _build/html
 
   publish:
     if: github.event_name != 'pull_request' && github.ref == 'refs/heads/main'
     needs: test
     runs-on: ubuntu-latest
+    timeout-minutes: 45
     concurrency: pages
     permissions:
+      contents: write
       pages: write
       id-token: write
     environment:
       name: github-pages
       url: ${{ steps.pages.outputs.page_url }}
     steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make .venv/.installed
+      # A notebook cannot install from a private repository, so there the pages offer the wheel.
+      - name: Push the notebooks that the Colab buttons open
+        if: ${{ !github.event.repository.private }}
+        run: PATH="$PWD/.venv/bin:$PATH" .ci/publish-notebooks "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - run: make book
+      - uses: actions/upload-pages-artifact@v5
+        with:
+          path: _build/html
       - id: pages
         uses: actions/deploy-pages@v5
