@@ -76,6 +76,10 @@ def people(place):
         ("leeann_12_900_tiny.ipynb", Sender("canvas", "12", "leeann", order=900)),
         ("all/müllerjörg_LATE_12_900_hw_33_4_x.ipynb", Sender("canvas", "12", "müllerjörg", True, order=900)),
         ("lee--ann_late_12_900_tiny-1", Sender("canvas", "12", "lee--ann", True, order=900)),
+        ("lab1_7_9_tiny.ipynb", Sender("canvas", "7", "lab1", order=9)),
+        ("2042_12_900_tiny.ipynb", Sender("canvas", "12", "2042", order=900)),
+        ("LATE_anon_a3XbQ_900_1_tiny.ipynb", Sender("canvas", "anon_a3XbQ", late=True, order=900)),
+        ("Default group_assignsubmission_file/tiny.ipynb", Sender("moodle", "", "Default group")),
         ("slate_12_link.html", Sender("canvas", "12", "slate")),
         ("LATE_anon_a3XbQ_900_tiny.ipynb", Sender("canvas", "anon_a3XbQ", late=True, order=900)),
         (f"{MOODLE}/tiny.ipynb", Sender("moodle", "12", "Ann Lee")),
@@ -98,8 +102,8 @@ def people(place):
             for path in (
                 "ann.ipynb",
                 "HW_12_5001_a",
-                "week_12_5001_a",
-                "blatt_1_5001_a",
+                "week 1_12_5001_a",
+                "ann_2026_10_05",
                 "ann_2026_01_05",
                 "a_attempt_2",
             )
@@ -113,10 +117,11 @@ def test_a_name_says_who_sent_it(path, sender):
 @pytest.mark.parametrize(
     ("first", "second", "same"),
     [
-        ("a", "a (1)", True),
-        ("a/tiny", "a/tiny (1)", True),
+        ("late", "late (1)", False),
+        ("a/tiny", "a/tiny (1)", False),
         ("a/attempt1/tiny", "a/attempt2/tiny", True),
-        ("studenta_12_900_tiny", "studenta_LATE_12_901_tiny-1", True),
+        ("blatt_1_5001_ann", "blatt_1_5002_bob", False),
+        ("hw_2026_10_05", "hw_2026_10_06", False),
         (f"{MOODLE}_/x", f"{MOODLE}/y", True),
         ("hw_a_attempt_2026-01-01-10-00-00_tiny", "hw_a_attempt_2026-01-02-10-00-00_tiny", True),
         (f"{BRIGHTSPACE} - x", "4711-902 - Ann Lee-Roy - Jan 6, 2026 1205 AM - y", True),
@@ -134,6 +139,23 @@ def test_a_name_says_who_sent_it(path, sender):
 )
 def test_only_one_students_attempts_are_one_person(tmp_path, first, second, same):
     assert len(people(written(tmp_path, {f"{name}.ipynb": b"" for name in (first, second, "z")}))) == 3 - same
+
+
+def test_one_users_files_in_canvass_download_are_one_person(download):
+    assert len(people(download(["lee_12_900_a.ipynb", "lee_LATE_12_901_b.ipynb", "roy_13_902_a.ipynb"]))) == 2
+
+
+def test_numbers_that_several_names_share_are_nobodys_id(download):
+    names = ["hw_1_5001_a", "hw_1_5002_b", "sheet_1_5003_c", "lee_12_900_a", "roy_13_902_a"]
+    assert len(people(download([f"{name}.ipynb" for name in names]))) == 5
+
+
+def test_a_class_in_a_zip_with_canvass_shape_is_not_one_student(download):
+    assert len(people(download({"phys_101_2026_spring.zip": zipped({"a.ipynb": b"", "b.ipynb": b""})}))) == 2
+
+
+def test_a_participant_is_not_the_group_with_that_number():
+    assert person("a", Sender("moodle", "12"), "tiny") != person("b", Sender("moodle", "12", "Red"), "tiny")
 
 
 def test_a_download_gives_one_name_for_each_notebook(download):
@@ -186,9 +208,9 @@ def test_accents_survive_a_zip_that_does_not_name_its_encoding(tmp_path, name):
         ),
         ([f"{BRIGHTSPACE}/essay.pdf", "index.html"], {BRIGHTSPACE: "sent essay.pdf"}, ["index.html"]),
         (
-            ["ann.ipynb", "ann_report.pdf", "anna.html", "anna.py", "grades.csv", WHEEL],
-            {"ann": "ok", "anna": "sent anna.html, anna.py"},
-            ["ann_report.pdf", WHEEL, "grades.csv"],
+            ["ann.ipynb", "Ann.pdf", "ann_roy.pdf", "anna.html", "anna.py", "grades.csv", WHEEL],
+            {"ann": "ok", "ann_roy": "sent ann_roy.pdf", "anna": "sent anna.html, anna.py"},
+            ["Ann.pdf", WHEEL, "grades.csv"],
         ),
         (
             [
@@ -203,15 +225,38 @@ def test_accents_survive_a_zip_that_does_not_name_its_encoding(tmp_path, name):
             ["all/ann/essay.pdf", f"all/di/{WHEEL}"],
         ),
         (
-            ["A/a.ipynb", "A/b.ipynb", "A/c.ipynb", "A/d.pdf", "B/e.ipynb"],
-            {"A/a": "ok", "A/b": "ok", "A/c": "ok", "A/d": "sent d.pdf", "B/e": "ok"},
+            ["A/a.ipynb", "A/b.ipynb", "A/d.pdf", "B/e.ipynb"],
+            {"A/a": "ok", "A/b": "ok", "A/d": "sent d.pdf", "B/e": "ok"},
+            [],
+        ),
+        (
+            ["a/attempt1/tiny.ipynb", "a/attempt2/tiny.ipynb", "a/essay.pdf", "b.ipynb"],
+            {"a/attempt1": "ok", "a/attempt2": "ok", "b": "ok"},
+            ["a/essay.pdf"],
+        ),
+        (
+            [f"Default group_assignsubmission_file/{name}.ipynb" for name in "ab"],
+            {"a": "ok", "b": "ok"},
             [],
         ),
         (["tiny.ipynb", "essay.pdf", "figures/a.png"], {"tiny": "ok"}, ["essay.pdf", "figures/a.png"]),
         (["bob/essay.pdf", "bob/code.py"], {"bob": "sent code.py, essay.pdf"}, []),
         ({"a.zip": zipped({}), "b.zip": zipped({"x.py": b""})}, {"a": "sent no file", "b": "sent x.py"}, []),
     ],
-    ids=["canvas", "moodle", "blackboard", "brightspace", "loose", "folders", "sections", "own", "alone", "zips"],
+    ids=[
+        "canvas",
+        "moodle",
+        "blackboard",
+        "brightspace",
+        "loose",
+        "folders",
+        "sections",
+        "attempts",
+        "default group",
+        "own",
+        "alone",
+        "zips",
+    ],
 )
 def test_a_student_who_sent_no_notebook_gets_one_row(download, files, expected, ignored):
     assert rows(download(files)) == (expected, ignored)

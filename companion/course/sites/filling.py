@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from companion.course._sheets import as_number, number
-from companion.course.sites import canvas, moodle
-from companion.course.sites.names import Sender
-from companion.course.sites.roster import Grade, Person, Roster, listed
+from companion.course.sites import canvas, moodle, moodle_columns
+from companion.course.sites.names import Sender, sender_of
+from companion.course.sites.roster import Grade, Person, Roster, Unmatched, listed
+
+_RIVALS = "No grade, since several rows are one person's. If they are attempts, give them all the same `whose`"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A student's attempt that counts."""
+    """A student's work."""
 
     student: str
     path: str
     sender: Sender
-    # None while marking is unfinished.
+    # None for work that is held back.
     total: float | None
     comment: str
     page: bytes
@@ -31,7 +33,7 @@ class Filled:
     csv: bytes
     feedback: bytes
     filled: int
-    # Our students who are not in the table, and its people who sent nothing.
+    # Our rows that are nobody's in the table, each with the reason, and its people who sent nothing.
     unmatched: list[str]
     absent: list[str]
     notes: list[str]
@@ -41,46 +43,52 @@ def fill(
     table: list[list[str]], entries: Sequence[Entry], max_total: float, title: str, column: str | None = None
 ) -> Filled:
     """Whoever gets no grade is left out of the CSV, so that the site keeps what it has for them."""
-    roster = _recognise(table, title, column)
+    roster = _recognise(table, title, column, [entry.sender for entry in entries])
     claims, unmatched = _match(roster, entries)
     scale, notes = _scale(roster, max_total)
 
-    grades, pages = [], {}
-    # The names of those to whom each remark applies.
-    remarks: dict[str, list[str]] = defaultdict(list)
+    grades, pages, filled = [], {}, 0
+    # Those to whom each remark applies.
+    remarks: dict[str, list[object]] = defaultdict(list)
     for person in filter(claims.__contains__, roster.people):
         entry, *rivals = claims[person]
         if rivals:
             students = " and ".join(each.student for each in claims[person])
-            remarks["No grade, since several submissions have one ID"].append(f"{person.name} ({students})")
+            remarks[_RIVALS].append(f"{person} has {students}")
         elif person.barred:
-            remarks[f"No grade, since they are {person.barred}"].append(person.name)
+            remarks[f"No grade, since they are {person.barred}"].append(person)
         elif entry.total is not None:
             # Canvas exports and compares two decimals.
             points = round(entry.total * scale, 2) + 0.0
-            grades.append(Grade(person, number(points), entry.comment.strip()))
-            if person.grade and as_number(person.grade) != points:
-                remarks["These grades change"].append(f"{person.name} from {person.grade} to {number(points)}")
-            if name := roster.page_name(person, entry.sender):
+            grade = Grade(person, number(points), entry.comment.strip())
+            grades.append(grade)
+            if reason := roster.skips(grade):
+                remarks[reason].append(person)
+            else:
+                filled += 1
+                if person.grade and as_number(person.grade) != points:
+                    remarks["These grades change"].append(f"{person} from {person.grade} to {grade.points}")
+            # An ID that the instructor gave does not say which of the site's files this is.
+            if name := roster.page_name(person, entry.sender) or roster.page_name(person, sender_of(entry.path)):
                 pages[name] = entry.page
             else:
-                remarks["The site takes no page for a link or typed text, so send it yourself"].append(person.name)
+                remarks["The site takes no page except for a file that it holds, so send it yourself"].append(person)
 
-    notes += [f"{remark}: {listed(names)}." for remark, names in remarks.items()] + roster.notes(grades)
-    absent = [person.name for person in roster.people if person.is_real and person not in claims]
-    return Filled(roster.platform, roster.csv(grades), _zipped(pages), len(grades), unmatched, absent, notes)
+    notes += [f"{remark}: {listed(people)}." for remark, people in remarks.items()] + roster.notes(grades)
+    absent = [str(person) for person in roster.absent(claims)]
+    return Filled(roster.platform, roster.csv(grades), _zipped(pages), filled, unmatched, absent, notes)
 
 
-def _recognise(table: list[list[str]], title: str, column: str | None) -> Roster:
+def _recognise(table: list[list[str]], title: str, column: str | None, senders: list[Sender]) -> Roster:
     roster: Roster
     if (start := next((index for index, row in enumerate(table) if canvas.is_heading(row)), None)) is not None:
-        roster = canvas.Gradebook(table[start:], title, column)
+        roster = canvas.Gradebook(table[start:], title, column, senders)
     elif start := moodle.first_participant(table):
         roster = moodle.Worksheet(table[start - 1 :], column)
     else:
         raise ValueError(
             "The table is neither Canvas's gradebook nor a Moodle assignment's grading worksheet with students in it. "
-            f"{canvas.DOWNLOAD} {moodle.DOWNLOAD}"
+            f"{canvas.DOWNLOAD} {moodle_columns.DOWNLOAD}"
         )
     counts = Counter(person.id for person in roster.people if person.id.isdecimal())
     if repeated := [id for id, count in counts.items() if count > 1]:
@@ -89,23 +97,28 @@ def _recognise(table: list[list[str]], title: str, column: str | None) -> Roster
 
 
 def _match(roster: Roster, entries: Sequence[Entry]) -> tuple[dict[Person, list[Entry]], list[str]]:
-    claims, unmatched = defaultdict(list), []
-    ours = [entry for entry in entries if entry.sender.platform == roster.platform]
-    for entry in entries:
-        people = roster.senders(entry.sender) if entry.sender.platform == roster.platform else []
-        unmatched += [entry.student] * (not people)
-        for person in people:
-            claims[person].append(entry)
-    if claims:
-        return claims, unmatched
     site = roster.platform.title()
+    mend = f"To say whose a row is, type {roster.platform}:ID into its `whose` column in grades.csv"
+    claims, reasons = defaultdict(list), []
+    for entry in entries:
+        try:
+            if entry.sender.platform != roster.platform:
+                raise Unmatched(f"its file has no name from {site}")
+            for person in roster.authors(entry.sender):
+                claims[person].append(entry)
+        except Unmatched as reason:
+            reasons.append((entry, f"{entry.student}: {reason}"))
+    if claims:
+        return claims, [f"{reason}. {mend}." for _, reason in reasons]
+    ours = {entry.sender: reason for entry, reason in reasons if entry.sender.platform == roster.platform}
     if not ours:
-        cause = f"no file has the name that {site} gives it. Download the submissions from {site}, and grade that zip"
-    elif all(entry.sender.id.startswith("anon_") for entry in ours):
-        cause = "the files are anonymous, and Canvas imports no grades for anonymous work. Enter them in SpeedGrader"
+        cause = f"No file has the name that {site} gives it. Download the submissions from {site}, and grade that zip"
+    elif all(sender.id.startswith("anon_") for sender in ours):
+        cause = "The files are anonymous, and Canvas imports no grades for anonymous work. Enter them in SpeedGrader"
     else:
-        cause = "none has an ID that is in it. Download the table of the same course and assignment as the submissions"
-    raise ValueError(f"No student can be matched with {site}'s table: {cause}.")
+        example = next(iter(ours.values()))
+        cause = f"For one, {example}. Download the table of the same course and assignment as the submissions"
+    raise ValueError(f"No student can be matched with {site}'s table. {cause}. {mend}.")
 
 
 def _scale(roster: Roster, max_total: float) -> tuple[float, list[str]]:

@@ -1,12 +1,16 @@
 """What the name that a course site gives a file says about it."""
 
 import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-# Moodle's mod/assign/classes/downloader.php: NAME_PARTICIPANT_assignsubmission_PLUGIN is a folder, which ended in "_"
-# before version 4.1, or else it starts each file's name. Underscores in NAME are made spaces.
-_MOODLE = re.compile(r"(?P<name>.*?)_(?P<id>[0-9]+)_assignsubmission_[a-z]+(?:[_.].*)?")
+# Moodle's mod/assign/classes/downloader.php: NAME_NUMBER_assignsubmission_PLUGIN is a folder, which ended in "_"
+# before version 4.1, or else it starts each file's name. NUMBER is a participant's or a group's, and the default group
+# has none.
+_MOODLE = re.compile(r"(?P<name>.*?)(?:_(?P<id>[0-9]+))?_assignsubmission_[a-z]+(?:[_.].*)?")
 # Brightspace: "USER-FOLDER - NAME - DATE TIME" is a folder, or is followed by " - FILE". Its source is closed, so this
 # and Blackboard's rule rest on other people's programs that read their downloads.
 _BRIGHTSPACE = re.compile(r"(?P<id>[0-9]+)-[0-9]+ - (?P<name>.+?) ?- (?P<time>[^-]*\b20[0-9]{2}\b.*?)(?: - .*)?")
@@ -14,16 +18,13 @@ _BRIGHTSPACE_TIME = re.compile(r"(.*20[0-9]{2}) ([0-9]{1,2})[_:.]?([0-9]{2})(?: 
 # Blackboard: TITLE_USERNAME_attempt_TIME_FILE, beside a receipt TITLE_USERNAME_attempt_TIME.txt.
 _BLACKBOARD = re.compile(r"(?P<id>.+?_.+?)_attempt_(?P<time>20[0-9]{2}(?:-[0-9]{2}){2,5})(?P<rest>[_.].*)?")
 # Canvas's lib/content_zipper.rb: NAME[_LATE]_USER_ATTACHMENT_FILE, with link.html or text.html after USER for what is
-# no file. NAME is in lower case. Under anonymous grading there is none, and USER is anon_CODE.
+# no file. NAME is a user's or a group's. Under anonymous grading there is none, and USER is anon_CODE.
 _CANVAS = re.compile(
-    r"(?:(?P<name>[\w-]+?)_(?:(?:LATE|late)_)?(?P<id>[1-9][0-9]+)|(?:LATE_)?(?P<code>anon_[A-Za-z0-9]{5}))"
+    r"(?:(?:LATE_)?(?P<code>anon_[A-Za-z0-9]{5})|(?P<name>.+?)_(?:(?:LATE|late)_)?(?P<id>[1-9][0-9]*))"
     r"_(?:(?P<attachment>[1-9][0-9]*)_.+|(?:link|text)(?:\.html)?)"
 )
-_NOBODYS_WORDS = re.compile(
-    r"answers?|assignment|copy of|exercises?|homework|hw|lab|notebook|problem.?set|ps(?:et)?|solutions?|student"
-    r"|submission|untitled|week|[\W\d_]",
-    re.IGNORECASE,
-)
+_DATE = re.compile(r"20[0-9]{2}_[0-9]{1,2}_[0-9]{1,2}(?![0-9])")
+_ATTEMPT = re.compile(r"/attempt[ _-]?\d+$", re.IGNORECASE)
 # A browser's second download, and Jupyter's duplicate.
 _COPY = re.compile(r"(?: ?\(\d+\)|-Copy\d+)+$")
 
@@ -34,14 +35,17 @@ class Sender:
 
     # "canvas", "moodle", "blackboard" or "brightspace". It is empty for a name that is no platform's.
     platform: str = ""
-    # The same for all of one student's files.
+    # The same for all of one student's files, or one group's.
     id: str = ""
+    # It is empty if the instructor gave the ID.
     name: str = ""
     late: bool = False
     # In ISO format, in the site's own time zone.
     time: str = ""
     # Of two attempts, the later has the larger number. It is 0 if the name does not say.
     order: int = 0
+    # The file's name has the site's shape, but its ID may be just a number.
+    is_doubtful: bool = False
 
 
 def sender_of(path: str) -> Sender:
@@ -50,20 +54,27 @@ def sender_of(path: str) -> Sender:
     return next(filter(None, found), Sender())
 
 
+def doubted(senders: Iterable[Sender]) -> set[Sender]:
+    """Those of one download that may only look like Canvas's, as hw_1_5001_ann and hw_1_5002_bob do.
+
+    What Canvas makes has several names and IDs in it, and one name to each ID.
+    """
+    named = {sender for sender in senders if sender.platform == "canvas" and sender.name}
+    names = defaultdict(set)
+    for sender in named:
+        names[sender.id].add(sender.name)
+    sound = {sender for sender in named if len(names[sender.id]) == 1}
+    return named - sound if len({sender.name for sender in sound}) > 1 else named
+
+
 def person(student: str, sender: Sender, assignment: str) -> str:
     """A key that is equal just for one student's attempts. In doubt they are two students, so that both get a mark."""
-    if sender.platform:
-        # ann_2026_10_05 and bob_2026_10_05 have the shape of Canvas's names, and one "ID".
-        return f"{sender.platform}:{sender.id}:{sender.name if sender.platform == 'canvas' else ''}"
-    parts = student.split("/")
-    if len(parts) > 1 and is_our_name(parts[-1], assignment):
-        parts.pop()
-    if len(parts) > 1 and re.fullmatch(r"attempt[ _-]?\d+", parts[-1], re.IGNORECASE):
-        parts.pop()
-    # "homework" and "homework (1)" are what a browser makes of two students' attachments.
-    if _names_someone(_COPY.sub("", parts[-1]).replace(assignment, "")):
-        parts[-1] = _COPY.sub("", parts[-1])
-    return ":" + "/".join(parts)
+    if not sender.platform or sender.is_doubtful:
+        return ":" + _ATTEMPT.sub("", student)
+    if sender.platform == "moodle" and sender.name:
+        # A file's number may be a group's, whereas the instructor's is always a participant's.
+        return f"moodle:{sender.id}:file"
+    return f"{sender.platform}:{sender.id}:{sender.name if sender.platform == 'canvas' else ''}"
 
 
 def is_our_name(stem: str, assignment: str) -> bool:
@@ -76,13 +87,11 @@ def is_receipt(name: str) -> bool:
     return found is not None and found["rest"] == ".txt"
 
 
-def _names_someone(text: str) -> bool:
-    return bool(_NOBODYS_WORDS.sub("", text))
-
-
 def _moodle(part: str) -> Sender | None:
-    found = _MOODLE.fullmatch(part)
-    return Sender("moodle", found["id"], found["name"]) if found else None
+    if not (found := _MOODLE.fullmatch(part)):
+        return None
+    # Nothing is left of a group's name such as "<>", and its number must not pass for one that the instructor gave.
+    return Sender("moodle", found["id"] or "", found["name"], is_doubtful=not found["name"])
 
 
 def _brightspace(part: str) -> Sender | None:
@@ -107,11 +116,18 @@ def _canvas(part: str) -> Sender | None:
     if not (found := _CANVAS.fullmatch(part)):
         return None
     name = found["name"] or ""
-    if name and (name != name.lower() or re.search(r"_\d+(_|$)", name) or not _names_someone(name)):
+    if name and (not _is_as_canvas_leaves_it(name) or _DATE.match(part, found.start("id"))):
         return None
     late = "late_" in part[len(name) : found.start("id" if name else "code")].lower()
     # Attachments are numbered as they are uploaded.
     return Sender("canvas", found["id"] or found["code"], name, late, order=int(found["attachment"] or 0))
+
+
+def _is_as_canvas_leaves_it(name: str) -> bool:
+    """In lower case, with no number after an underscore, and all of Ruby's [[:word:]] or an older Canvas's hyphens."""
+    kinds = {unicodedata.category(each) for each in name if each not in "-\u200c\u200d"}
+    is_word = all(kind[0] in "LM" or kind in ("Nd", "Nl", "Pc") for kind in kinds)
+    return is_word and name == name.lower() and not re.search(r"_\d+(_|$)", name)
 
 
 def _time(text: str, *layouts: str) -> datetime | None:

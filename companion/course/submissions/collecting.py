@@ -5,10 +5,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from companion.course.sites.names import Sender, is_our_name, is_receipt, person, sender_of
+from companion.course.sites.names import Sender, doubted, is_our_name, is_receipt, person, sender_of
 from companion.course.submissions.downloads import File, files_in, legible, one_file
 
 _NOTEBOOK_NAME = re.compile(r"\.(ipynb(\.txt|\.json)?|zip)$", re.IGNORECASE)
@@ -18,8 +18,6 @@ _ENDING = re.compile(r"(\.ipynb)?(\.(txt|json|zip))?$", re.IGNORECASE)
 _WORK = re.compile(r"\.(py|pdf|html?|docx?|odt|pages|rtf|tex|txt|url|webloc)$", re.IGNORECASE)
 # Our wheel, the index that Brightspace adds, and a note to whoever opens the folder.
 _NOBODYS = re.compile(r"(^|[/_ ])dlt_companion-[^/]*\.whl$|(^|/)(index\.html|readme\.txt)$", re.IGNORECASE)
-# A folder with no more notebooks than this is taken for a student's, and not a section's.
-_MOST_IN_OWN_FOLDER = 2
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ def collect(place: Path, assignment: str, out: Path | None = None) -> Iterator[t
         ]
         others = [file for file in files if not is_notebook[file]]
         accounted = set()
-        for name, own in _without_notebooks(others, found, origins, assignment):
+        for name, own in _without_notebooks(others, notebooks, origins, assignment):
             sent = [file for file in own if _was_sent(file)]
             first, names = (sent or own)[0], tuple(PurePosixPath(file.path).name for file in sent)
             found.append(Submission(first.path, _unused(name, taken), origins[first][0], None, names))
@@ -128,7 +126,12 @@ def _origins(files: list[File], notebooks: list[File], around: str) -> dict[File
         name = file.path.rpartition("/")[2]
         return (sender, PurePosixPath(name).stem) if (sender := sender_of(name)).platform else doubtful
 
-    return {file: origin(file) for file in files}
+    found = {file: origin(file) for file in files}
+    doubts = doubted(sender for sender, _ in found.values())
+    return {
+        file: (replace(sender, is_doubtful=True) if sender in doubts else sender, name)
+        for file, (sender, name) in found.items()
+    }
 
 
 def _students(notebooks: list[File], assignment: str) -> list[str]:
@@ -139,7 +142,8 @@ def _students(notebooks: list[File], assignment: str) -> list[str]:
     whole = [_ENDING.sub("", file.path, count=1).split("/") for file in notebooks]
     paths = [path[:-1] if len(path) > 1 and path[-1] == assignment else path for path in whole]
     while len(paths) > 1 and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
-        if sender_of(paths[0][0]).platform == "moodle":
+        shared = sender_of(paths[0][0])
+        if shared.platform == "moodle" and shared.id:
             break
         paths = [path[1:] for path in paths]
     return ["/".join(path) for path in paths]
@@ -156,10 +160,10 @@ def _unused(name: str, taken: set[str]) -> str:
 
 
 def _without_notebooks(
-    others: list[File], notebooks: list[Submission], origins: dict[File, tuple[Sender, str]], assignment: str
+    others: list[File], notebooks: list[File], origins: dict[File, tuple[Sender, str]], assignment: str
 ) -> list[tuple[str, list[File]]]:
     """The name and the files of each student who sent no notebook."""
-    senders = {person("", notebook.sender, assignment) for notebook in notebooks}
+    senders = {person(name, sender, assignment) for sender, name in map(origins.__getitem__, notebooks)}
     layout = _Layout([notebook.path for notebook in notebooks], [file.path for file in others], assignment)
     students: dict[str, tuple[str, list[File]]] = {}
     for file in others:
@@ -191,18 +195,15 @@ class _Layout:
         """The student whose file this is, or nothing if that student sent a notebook or it is nobody's."""
         folder = max(self._root, *filter(self._entries.__contains__, _folders(path)), "", key=len)
         entries = self._entries.get(folder, set())
-        is_a_students = all(is_our_name(entry, self._assignment) for entry in entries) or (
-            folder != self._root and len(entries) <= _MOST_IN_OWN_FOLDER
-        )
+        # With two students' notebooks in it, it is a section's.
+        students = {person(folder + entry, Sender(), self._assignment) for entry in entries}
+        is_ours = any(is_our_name(entry, self._assignment) for entry in entries)
+        is_a_students = len(students) == 1 and (folder != self._root or is_ours)
         name, is_folder, _ = path[len(folder) :].partition("/")
-        if (entries and is_a_students) or not (is_folder or (_WORK.search(name) and not _NOBODYS.search(name))):
+        if is_a_students or not (is_folder or (_WORK.search(name) and not _NOBODYS.search(name))):
             return ""
         name = name if is_folder else _ENDING.sub("", _WORK.sub("", name), count=1)
-        if any(_extends(name, entry) or _extends(entry, name) for entry in entries):
+        # "ann.pdf" is Ann's, but "ann_roy.pdf" may be another Ann's.
+        if name.casefold() in map(str.casefold, entries):
             return ""
         return folder[len(self._root) :] + name
-
-
-def _extends(name: str, start: str) -> bool:
-    """As "ann_report" does "ann", and "anna" does not."""
-    return re.match(rf"{re.escape(start)}($|[ _.-])", name, re.IGNORECASE) is not None
