@@ -22,10 +22,16 @@ def test_a_seed_gives_the_same_numbers_in_every_release(tiny):
     assert "SHARE = 0.32  # of nothing" in read_source(tiny.path, 7).cells[1].shown
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_source_saved_on_windows_reads_the_same(tiny, encoding):
-    tiny.path.write_bytes(TINY.replace("\n", "\r\n").replace(" TESTS", "\xa0TESTS").encode(encoding))
+def test_a_source_saved_on_windows_reads_the_same(tiny):
+    tiny.path.write_bytes(TINY.replace("\n", "\r\n").replace(" TESTS", "\xa0TESTS").encode("utf-8-sig"))
     assert [cell.shown for cell in read_source(tiny.path).cells] == [cell.shown for cell in tiny.cells]
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
+def test_the_code_page_of_a_source_is_not_guessed(tiny, encoding):
+    tiny.path.write_bytes(TINY.replace("Why?", "Proč?").encode(encoding))
+    with pytest.raises(ValueError, match=r"SOURCE .* Save it again, and choose the encoding UTF-8"):
+        read_source(tiny.path)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +83,7 @@ def test_a_student_notebook_is_no_source(tiny, tmp_path):
 )
 def test_bad_arguments_are_refused_before_anything_is_written(tiny, tmp_path, monkeypatch, capsys, arguments, words):
     other = b'{"format": 1, "assignment": "b", "files": {}}'
-    files = {"in/a.ipynb": b"", "newer/.grading/record.json": b'{"format": 3}', "other/.grading/record.json": other}
+    files = {"in/a.ipynb": b"", "newer/.grading/record.json": b'{"format": 9}', "other/.grading/record.json": other}
     files |= {"damaged/.grading/record.json": b"[1", "empty/.DS_Store": b""}
     monkeypatch.chdir(hand_in(tmp_path, files))
     before = set(tmp_path.rglob("*"))

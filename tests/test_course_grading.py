@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,15 +10,18 @@ import time
 import zipfile
 from pathlib import Path
 
+import jax.numpy as jnp
 import nbformat
+import numpy as np
 import psutil
 import pytest
-from course_support import TINY, Draft, hand_in, read_grades
+from course_support import ROOT, TINY, Draft, hand_in, read_grades
 
 from companion.cli import main
 from companion.course.releasing import gradescope
 from companion.course.running.kernel import Limits, run_to_end
 from companion.course.running.scoring import mark_work
+from companion.course.running.stand_ins import observed, stand_in
 from companion.course.source.assignment import read_source
 from companion.course.submissions.answers import find_work
 from companion.course.submissions.reading import read_notebook
@@ -148,7 +152,7 @@ def test_an_interrupted_run_stops_its_kernels_and_resumes(source, good, tmp_path
     log, gate = tmp_path / "log", tmp_path / "gate"
     sign = f"import os, time\nwith open({str(log)!r}, 'a') as file: print('{{}}', os.getpid(), file=file)\n"
     waits = sign.format("b") + f"while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
-    files = {"a.ipynb": good.insert(None, sign.format("a")), "b.ipynb": good.insert(None, waits)}
+    files = {"a.ipynb": good.insert("chain", sign.format("a")), "b.ipynb": good.insert("chain", waits)}
     folder, out = hand_in(tmp_path / "in", files), tmp_path / "out"
     command = [sys.executable, "-m", "companion.cli", "course", "grade", source, folder, out, "--jobs", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
@@ -258,6 +262,103 @@ def test_cells_run_as_they_do_in_jupyter(source, good, tmp_path):
 def test_an_old_attempt_with_a_failing_line_does_not_replace_the_new_one(source, good):
     draft = good.edit(root="def root(x): return aid(x)").insert("root", "sns.set_theme()\ndef root(x): return 0")
     assert marked(source, draft.insert(None, "aid = make()\ndef make(): return math.sqrt"))[0] == "124"
+
+
+def test_an_answer_is_tested_where_its_test_stands(source, good):
+    draft = good.edit(
+        double="k = 2\ndef double(x): return k * x",
+        root="HALF = [0.5]\ndef root(x): return x ** sum(HALF)",
+        chain="k = 2\ndef chain(x): return sum([root(k * x)])",
+    )
+    draft = draft.insert("root", "for k in range(5): pass").insert(None, "sum = 0.15\nHALF.append(1)\nroot = abs")
+    points, result = marked(source, draft)
+    assert (points, result.notes) == ("124", [])
+    assert marked(source, draft.without("double_test", "root_test", "chain_test"))[0] == "124"
+
+
+def test_a_helper_from_below_does_not_bring_the_scratch_work_around_it(source, good):
+    draft = good.edit(
+        double="k = 2\ndef double(x): return aid(k, x)",
+        root="def root(x): return x ** (1 / k)",
+        chain="def chain(x): return 0",
+    )
+    draft = draft.insert(None, "k = 5\ndef aid(a, b): return a * b").insert(None, "chain = lambda x: (2 * x) ** 0.5")
+    assert marked(source, draft)[0] == "124"
+
+
+def test_a_wrong_answer_is_told_its_own_fault_and_not_that_of_scratch_work(source, good):
+    points, result = marked(source, good.edit(chain="def chain(x): return sum([x])").insert(None, "sum = 0.15"))
+    assert (points, result.marks[2].message, result.notes) == ("120", "A test failed.", [])
+
+
+def test_answers_get_what_run_all_gives_them_from_the_cells_that_were_handed_out(source):
+    source.write_text(TINY.replace("assert double(0) == 0", "for power in [0.5]: assert double(0) == 0"))
+    draft = Draft.solved(read_source(source)).edit(
+        double="def double(x): return x / SHARE",
+        root="def root(x): return x**power",
+        chain="def chain(x): return (x * BASE / 5) ** 0.5",
+    )
+    edited = draft.edit(**{"cell--2": draft.cell("cell--2")["source"].replace("BASE = 10", "BASE = 3")})
+    assert marked(source, edited)[0] == "124"
+    draft = draft.insert("cell--2", "SHARE = power = 9")
+    assert marked(source, draft)[0] == "124"
+
+
+def test_an_answer_that_was_spoilt_after_its_test_costs_no_later_one(source, good):
+    draft = good.edit(double="k = 2\ndef double(x): return k * x").insert("root", "k = 5")
+    assert marked(source, draft.insert("chain", "def root(x): return 0"))[0] == "124"
+
+
+def test_an_answer_that_makes_up_for_an_earlier_mistake_keeps_its_points(source, good):
+    draft = good.edit(double="def double(x): return 4 * x", chain="def chain(x): return root(double(x) / 2)")
+    assert marked(source, draft)[0] == "024"
+
+
+@pytest.mark.parametrize(
+    ("double", "call", "points"),
+    [
+        ("def double(x): return [3 * x]", "(double(x) / 1)[0]", "024"),
+        ("def double(x): return (3 * x,)", "double(x).pop()", "020"),
+        ("def double(y, form=tuple): return form([3 * y])", "double(y=x, form=list).pop()", "024"),
+        ("def double(y, by=3): return [by * y]", "double(x, by=5)[0]", "020"),
+    ],
+)
+def test_a_later_answer_may_rely_on_the_habits_of_a_lost_one(source, double, call, points):
+    text = TINY.replace("x + x", "np.array([x + x])").replace("import math", "import math\nimport numpy as np")
+    source.write_text(re.sub(r"(?<!def )(double\(\w+\))", r"\1[0]", text))
+    draft = Draft.solved(read_source(source)).edit(double=double, chain=f"def chain(x): return root({call})")
+    assert marked(source, draft)[0] == points
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.asarray, jnp.asarray])
+def test_a_stand_in_has_the_solutions_values_in_the_answers_form(form):
+    def solution(C, noise):
+        return C / noise, C[0, 0]
+
+    def answer(matrix, noise=2):
+        return [form([form(row) for row in matrix]), 0.0]
+
+    habits = {}
+    observed(answer, solution, habits)(np.eye(2), 1)
+    matrix, corner = result = stand_in(answer, solution, habits)([[2.0, 4.0]])
+    assert (type(result), type(corner), corner) == (list, float, 2)
+    assert type(matrix) is type(matrix[0]) is type(form([1.0]))
+    assert np.asarray(matrix).tolist() == [[1, 2]]
+
+
+def test_a_slip_in_a_list_of_variance_drops_costs_once():
+    source = ROOT / "assignments" / "bayes.md"
+    draft = Draft.solved(read_source(source)).edit(
+        variance_drops="def variance_drops(C, noise): return [c @ c / c[k] for k, c in enumerate(C)]",
+        best_order=(
+            "def best_order(K, count, noise):\n"
+            "    if not count: return []\n"
+            "    drops = variance_drops(K, noise)\n"
+            "    best = drops.index(max(drops))\n"
+            "    return [best, *best_order(updated_covariance(K, best, noise), count - 1, noise)]"
+        ),
+    )
+    assert [mark.question for mark in marked(source, draft)[1].marks if not mark.points] == ["variance_drops"]
 
 
 def test_a_lost_answer_is_told_the_statement_that_failed(source, good):

@@ -39,7 +39,7 @@ def sources(cells):
 
 
 def code_of(work):
-    return sources(step.cell for step in work.steps if "set_up" not in step.cell.source)
+    return sources(step.cell for step in work.steps if step.runs != "nothing" and "set_up" not in step.cell.source)
 
 
 def as_colab(draft):

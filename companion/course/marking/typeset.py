@@ -1,4 +1,4 @@
-"""Markdown as HTML that can do nothing: no raw HTML, links or pictures, and formulas as MathML."""
+"""Markdown as HTML that can do nothing: no raw HTML or links, pictures only as data, and formulas as MathML."""
 
 import html
 import re
@@ -12,6 +12,8 @@ from markupsafe import Markup, escape
 from mdit_py_plugins.amsmath import amsmath_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 
+from companion.course.source import pictures
+
 _TAG = re.compile(r"m(ath|row|i|n|o|text|space|frac|sqrt|root|su[bp]|subsup|under|over|underover|table|t[rd]|style)")
 _ATTRIBUTES = {"display", "displaystyle", "mathvariant", "stretchy", "fence", "form", "linethickness", "columnalign"}
 # With macros, a short formula could expand without end.
@@ -22,6 +24,7 @@ _ALIGNED = re.compile(r"(\\begin|\\end)\{(align(ed)?|eqnarray|split|flalign)\*?\
 _STACKED = re.compile(r"(\\begin|\\end)\{(gather(ed)?|multline)\*?\}")
 _UNNEEDED = re.compile(r"\\(begin|end)\{equation\*?\}|\\(nonumber|notag)\b|\\label\{[^{}]*\}")
 _ENVIRONMENT = re.compile(r"\\begin\{([a-z]+\*?)\}.*?\\end\{\1\}", re.DOTALL)
+_PICTURE = re.compile(rf"!\[([^\]]{{0,2000}})\]\(({pictures.ENCODED.pattern})\)")
 
 
 def typeset(text: str) -> Markup:
@@ -34,6 +37,7 @@ def _markdown() -> MarkdownIt:
     parser.disable(["link", "image", "autolink", "reference", "lheading"])
     parser.use(amsmath_plugin).use(dollarmath_plugin, allow_labels=False, double_inline=True)
     parser.inline.ruler.before("escape", "environment", _environment)
+    parser.inline.ruler.before("escape", "picture", _picture)
 
     def formula(renderer: Any, tokens: Any, index: int, *_: Any) -> str:
         # Plain text, because adding Markup to the rest of the page would escape that.
@@ -43,6 +47,10 @@ def _markdown() -> MarkdownIt:
         """An answer's headings lie below the page's own."""
         return "<h4>" if tokens[index].nesting > 0 else "</h4>\n"
 
+    def picture(renderer: Any, tokens: Any, index: int, *_: Any) -> str:
+        return str(Markup('<img src="{src}" alt="{alt}">').format(**tokens[index].attrs))
+
+    parser.add_render_rule("picture", picture)
     for name in ("math_inline", "math_inline_double", "math_block", "amsmath"):
         parser.add_render_rule(name, formula)
     for name in ("heading_open", "heading_close"):
@@ -57,6 +65,15 @@ def _environment(state: Any, silent: bool) -> bool:
         state.pos = found.end()
         if not silent:
             state.push("amsmath", "math", 0).content = found[0]
+    return found is not None
+
+
+def _picture(state: Any, silent: bool) -> bool:
+    found = _PICTURE.match(state.src, state.pos)
+    if found:
+        state.pos = found.end()
+        if not silent:
+            state.push("picture", "img", 0).attrs = {"src": found[2], "alt": found[1] or "A picture"}
     return found is not None
 
 

@@ -4,6 +4,7 @@ import math
 import re
 
 from companion.course.running.solution import QUOTED, quoted_expressions, run_solution
+from companion.course.source import pictures
 from companion.course.source.assignment import Assignment
 
 _MARKER_LINE = re.compile(r"^.*(BEGIN|END)[^\S\n]+(SOLUTION|MARK[^\S\n]+SCHEME).*$", re.MULTILINE)
@@ -15,12 +16,17 @@ def marking_key(assignment: Assignment) -> dict[str, str]:
     Only if one quotes a number does this run the solution, in a kernel and an event loop of its own.
     """
     values = run_solution(assignment).values if quoted_expressions(assignment) else {}
-    return {id: _MARKER_LINE.sub("", text).strip() for id, text in model_answers(assignment, values).items()}
+    texts = {cell.id: with_numbers(cell.source, values) for cell in assignment.with_role("written")}
+    return {id: pictures.rewritten(_MARKER_LINE.sub("", text).strip(), _if_missing) for id, text in texts.items()}
 
 
-def model_answers(assignment: Assignment, values: dict[str, float]) -> dict[str, str]:
-    written = assignment.with_role("written")
-    return {cell.id: QUOTED.sub(lambda found: _in_words(values[found[1]]), cell.source) for cell in written}
+def with_numbers(model_answer: str, values: dict[str, float]) -> str:
+    return QUOTED.sub(lambda found: _in_words(values[found[1]]), model_answer)
+
+
+def _if_missing(alt: str, target: str) -> str:
+    # As code, so that no character of a path counts as Markdown.
+    return "" if pictures.from_url(target) else f"`{pictures.missing(target)}`"
 
 
 def _in_words(value: float) -> str:

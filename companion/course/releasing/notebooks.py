@@ -1,22 +1,19 @@
 """The two notebooks made from a source: the student's and the solution."""
 
-import base64
 import copy
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 import nbformat
 from nbformat import NotebookNode
 
 from companion.course._formats import FORMAT, KEY
+from companion.course.source import pictures
 from companion.course.source.assignment import Assignment, Cell
 from companion.course.source.digests import stamp
 
 SETUP_ID = "set-up--cell"
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
-_PICTURE = re.compile(r"(!\[[^\]]*\]\()([^):]+\.png)\)")
 
 
 def student_notebook(assignment: Assignment, setup: str, figures: Sequence[bytes] = ()) -> NotebookNode:
@@ -35,8 +32,9 @@ def as_text(notebook: NotebookNode) -> str:
 
 def expected_figures(assignment: Assignment) -> list[Path]:
     """The pictures that show what the experiment draws: those in the text after it."""
-    texts = (cell.source for cell in _after_experiment(assignment))
-    return [assignment.path.parent / unquote(found[2]) for text in texts for found in _PICTURE.finditer(text)]
+    targets = (target for cell in _after_experiment(assignment) for target in pictures.targets(cell.source))
+    files = (pictures.file_of(target, assignment.path.parent) for target in targets)
+    return [file for file in files if file and file.suffix == ".png"]
 
 
 def _after_experiment(assignment: Assignment) -> list[Cell]:
@@ -49,11 +47,17 @@ def _notebook(assignment: Assignment, setup: str, figures: Sequence[bytes], sour
     fresh = dict(zip(expected_figures(assignment), figures, strict=False))
 
     # Colab shows neither attachments nor files beside the notebook.
-    def embed(found: re.Match[str]) -> str:
-        path = assignment.path.parent / unquote(found[2])
-        if path not in fresh and not path.is_file():
-            raise ValueError(f"SOURCE {assignment.path} shows the picture {path}, which is missing.")
-        return f"{found[1]}data:image/png;base64,{base64.b64encode(fresh.get(path) or path.read_bytes()).decode()})"
+    def embed(alt: str, target: str) -> str:
+        path = pictures.file_of(target, assignment.path.parent)
+        if path is None:
+            return ""
+        url = pictures.data_url("image/png", fresh[path]) if path in fresh else pictures.from_file(path)
+        if not url:
+            raise ValueError(
+                f"SOURCE {assignment.path} shows the picture {path}, which is missing or of an unknown type. "
+                "Put a PNG, JPEG, GIF, WebP, AVIF, BMP or SVG file there."
+            )
+        return f"![{alt}]({url})"
 
     folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
     cells = [nbformat.v4.new_code_cell(setup, id=SETUP_ID, metadata=folded)]
@@ -64,6 +68,8 @@ def _notebook(assignment: Assignment, setup: str, figures: Sequence[bytes], sour
             continue
         if cell.role == "text" and "attachments" in cell.original:
             fields["attachments"] = cell.original.attachments
-        cells.append(nbformat.v4.new_markdown_cell(_PICTURE.sub(embed, source), **fields))
+        # A cell's digest ignores the target of an inline link only.
+        illustrated = pictures.rewritten(source, embed, inline_only=True)
+        cells.append(nbformat.v4.new_markdown_cell(illustrated, **fields))
     metadata = {"kernelspec": _KERNEL, KEY: {"format": FORMAT, "assignment": assignment.name}}
     return nbformat.v4.new_notebook(cells=cells, metadata=metadata, nbformat_minor=5)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from companion.course._files import require_folder, write_whole
 from companion.course.releasing.gradescope import write_autograder
-from companion.course.releasing.key import model_answers
+from companion.course.releasing.key import with_numbers
 from companion.course.releasing.notebooks import as_text, solution_notebook, student_notebook
 from companion.course.running.kernel import Limits
 from companion.course.running.solution import Outputs, run_solution
@@ -30,9 +30,10 @@ def release(assignment: Assignment, out: Path) -> list[Path]:
     outputs, values = run_solution(assignment)
     figures = drawn_figures(assignment, outputs)
     solved = solution_notebook(assignment, setup, figures)
-    key = model_answers(assignment, values)
+    written = {cell.id for cell in assignment.with_role("written")}
     for cell in solved.cells:
-        cell.source = key.get(cell.id, cell.source)
+        if cell.id in written:
+            cell.source = with_numbers(cell.source, values)
         if cell.id in outputs:
             cell.outputs = outputs[cell.id]
     write_whole(student, as_text(student_notebook(assignment, setup, figures)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
 import logging
 import os
@@ -22,21 +23,23 @@ from nbclient import NotebookClient
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
-from companion.course.running import runtime
+from companion.course.running import runtime, stand_ins
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_TO_START = 300
+_SECONDS_TO_DIE = 0.02
 # A Unix socket's path holds about 100 bytes.
 _LONGEST_SOCKET_FOLDER = 80
 # Several kernels share the machine, and a grade should not depend on its accelerator.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 _INSTALL = """
-def _install(source, position):
+def _install(sources, position):
     import sys, types
-    module = sys.modules["_grading"] = types.ModuleType("_grading")
-    exec(source, module.__dict__)
+    for name, source in sources.items():
+        module = sys.modules[name] = types.ModuleType(name)
+        exec(source, module.__dict__)
     module.call = module.Runtime(get_ipython(), position).call
 _install({!r}, {!r})
 del _install
@@ -61,6 +64,8 @@ class Report(NamedTuple):
     output: str = ""
     # The statements of a student's cell that failed, each as its number, a problem and a message.
     failures: Sequence[Sequence[Any]] = ()
+    # What the method returned.
+    value: Any = None
 
 
 class Stopped(Exception):
@@ -128,8 +133,9 @@ class Kernel:
             ) from error
         self._process = psutil.Process(self._pid())
         if self._grading:
-            source = Path(runtime.__file__).read_text("utf-8")
-            await self.execute(_INSTALL.format(source, str(self._position)), Limits(_SECONDS_TO_START, float("inf")))
+            modules = {stand_ins.__name__: stand_ins, "_grading": runtime}
+            sources = {name: inspect.getsource(module) for name, module in modules.items()}
+            await self.execute(_INSTALL.format(sources, str(self._position)), Limits(_SECONDS_TO_START, float("inf")))
 
     async def call(self, method: str, limits: Limits, **arguments: Any) -> Report:
         """Call a method of the runtime in the kernel."""
@@ -174,6 +180,8 @@ class Kernel:
             if self._client.kc is not None:
                 self._client.kc.stop_channels()
             if self._manager.has_kernel:
+                # The manager would wait a tenth of a second for a process that is gone far sooner.
+                await asyncio.sleep(_SECONDS_TO_DIE)
                 await self._manager.shutdown_kernel(now=True)
         finally:
             self._folder.cleanup()

@@ -1,4 +1,4 @@
-"""What runs inside a grading kernel. It is sent there as text, so it imports nothing of ours.
+"""What runs inside a grading kernel. It is sent there as text with `stand_ins`, and imports nothing else of ours.
 
 There are two namespaces. The student's cells run in the kernel's own. The master's cells and tests run in another,
 which borrows only the answer under test, so that neither side's variables can overwrite the other's.
@@ -19,6 +19,11 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from companion.course.running.stand_ins import Habits, observed, stand_in
+
+# The names for which the master's values stand in, each with the habits to keep, if any.
+Lent = dict[str, Habits | None]
 
 REPORT = "application/vnd.dlt-companion.report+json"
 _KEPT_CHARACTERS = 2_000
@@ -70,6 +75,10 @@ class Runtime:
         self.student = Namespace(shell.user_ns)
         self.master = Namespace({"__name__": "__main__", "get_ipython": lambda: shell})
         self.solutions: dict[str, Any] = {}
+        self.given: dict[str, Any] = {}
+        # For each name that is lent, what the student had there, and what was put in its place.
+        self.replaced: dict[str, Any] = {}
+        self.loans: dict[str, Any] = {}
         self.output = Output()
         self.failures: list[tuple[int, str, str]] = []
         self.position = Path(position)
@@ -96,7 +105,7 @@ class Runtime:
         report: dict[str, Any] = {"problem": "", "message": ""}
         with contextlib.redirect_stdout(self.output), contextlib.redirect_stderr(self.output):
             try:
-                await getattr(self, method)(**arguments)
+                report["value"] = await getattr(self, method)(**arguments)
             except BaseException as error:
                 report = {"problem": _kind(error), "message": _describe(error)}
             # Jupyter closes a cell's figures once it has shown them.
@@ -111,9 +120,10 @@ class Runtime:
             await self.master.execute(source, _remembered(source, f"master cell {position}"))
         names = self.master.names
         self.solutions = {name: names[name] for name in answers if name in names}
-        self.student.names.update({name: names[name] for name in given if name in names})
+        self.given = {name: names[name] for name in given if name in names}
+        self.student.names.update(self.given)
 
-    async def run(self, source: str, label: str, statements: list[list[Any]], lent: list[str]) -> None:
+    async def run(self, source: str, label: str, statements: list[list[Any]], lent: Lent) -> None:
         """Run the statements of a student's cell, each with its number and its line, and go on after any that fails."""
         _remembered(source, label)
         for number, line, text in statements:
@@ -127,15 +137,33 @@ class Runtime:
                 self.failures.append((number, _kind(error), _describe(error)))
                 self.output.spent = 0
 
-    async def test(self, source: str, names: list[str], lent: list[str]) -> None:
+    async def test(self, source: str, names: list[str], lent: Lent) -> None:
         self._lend(lent)
         if missing := [name for name in names if name not in self.student.names]:
             raise NameError(f"the notebook does not define `{missing[0]}`")
-        with self._borrowing(names):
+        with self._borrowing({name: self.student.names[name] for name in names}):
             await self.master.execute(source, _remembered(source, "test"))
 
-    def _lend(self, names: list[str]) -> None:
-        self.student.names.update({name: self.solutions[name] for name in names if name in self.solutions})
+    async def observe(self, source: str, names: list[str], lent: Lent) -> dict[str, Habits]:
+        """Repeat a failed test, to learn the forms in which its answers take and return their values."""
+        self._lend(lent)
+        habits: dict[str, Habits] = {name: {} for name in names if name in self.student.names}
+        answers = {name: observed(self.student.names[name], self.solutions.get(name), habits[name]) for name in habits}
+        with contextlib.suppress(Exception), self._borrowing(answers):
+            await self.master.execute(source, "test")
+        return habits
+
+    def _lend(self, lent: Lent) -> None:
+        names, masters = self.student.names, self.given | self.solutions
+        for name in self.loans.keys() - lent.keys():
+            if names.get(name) is self.loans.pop(name) and name in self.replaced:
+                names[name] = self.replaced[name]
+        for name in lent.keys() & masters.keys():
+            if name in names and names[name] is not self.loans.get(name):
+                self.replaced[name] = names[name]
+            habits = lent[name]
+            loan = stand_in(self.replaced.get(name), masters[name], habits) if habits else masters[name]
+            names[name] = self.loans[name] = loan
 
     @contextlib.contextmanager
     def _keeping_answers(self) -> Iterator[None]:
@@ -148,14 +176,14 @@ class Runtime:
             names.update({name: old for name, old in functions.items() if not callable(names.get(name))})
 
     @contextlib.contextmanager
-    def _borrowing(self, names: list[str]) -> Iterator[None]:
-        self.master.names.update({name: self.student.names[name] for name in names})
+    def _borrowing(self, answers: dict[str, Any]) -> Iterator[None]:
+        self.master.names.update(answers)
         os.environ["NBGRADER_EXECUTION"] = "autograde"
         try:
             yield
         finally:
             os.environ.pop("NBGRADER_EXECUTION", None)
-            self.master.names.update({name: self.solutions[name] for name in names if name in self.solutions})
+            self.master.names.update({name: self.solutions[name] for name in answers if name in self.solutions})
 
 
 def _remembered(source: str, label: str) -> str:

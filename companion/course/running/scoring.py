@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from companion.course.running import places, run_all
 from companion.course.running.kernel import Limits, Report
-from companion.course.running.session import Session
-from companion.course.source.assignment import Assignment, Question
+from companion.course.running.session import STOPS, Session
+from companion.course.source.assignment import Assignment, Cell, Question
 from companion.course.submissions.answers import Step, Work
 from companion.course.submissions.reading import SubmittedCell
 
@@ -23,6 +24,8 @@ _WORDS = {
     "error": "error",
 }
 _LISTED = {"unanswered": "unanswered", "missing": "no answer found", "unreached": "not reached"}
+# An answer with one of these problems could only fail or hold up those that call it.
+_HOPELESS = (*STOPS, "output", "input", "syntax", "unanswered", "missing")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ async def mark_work(
         async with asyncio.timeout(seconds if seconds < math.inf else None) as budget:
             for question in assignment.questions:
                 await marker.mark(question)
+            await marker.mark_as_run_all()
     except TimeoutError:
         if not budget.expired():
             raise
@@ -83,7 +87,10 @@ async def require_full_marks(assignment: Assignment, limits: Limits) -> None:
 
 
 class _Marker:
-    """Once a question is lost, later answers are lent the master's solution to it, so that a mistake costs once."""
+    """Once a question is lost, later answers are lent the master's solution to it, so that a mistake costs once.
+
+    That, and leaving out the cells that were handed out, can itself fail an answer, which then gets a second chance.
+    """
 
     def __init__(
         self,
@@ -93,37 +100,79 @@ class _Marker:
         seconds: float,
         progress: Callable[[Result], None] | None,
     ) -> None:
-        self._work, self._progress = work, progress
+        self._assignment, self._work, self._limits, self._progress = assignment, work, limits, progress
         self._deadline = time.monotonic() + seconds
         self.session = Session(assignment, work.steps, limits, self._seconds_to_spare)
-        self._points = {question.name: 0.0 for question in assignment.questions}
-        self._reports = {question.name: self._before_testing(question) for question in assignment.questions}
+        # By the id of each test.
+        self._reports = {
+            test.id: self._before_testing(question) for question in assignment.questions for test in question.tests
+        }
 
     async def mark(self, question: Question) -> None:
-        steps, own = self._work.steps, self._work.answering(question.name)
-        if own:
-            # The cells up to the next answer, since helpers are often written below their first use.
-            end = next((index for index in range(own[-1] + 1, len(steps)) if steps[index].answers), len(steps))
-            outcome = Report()
-            for test in question.tests:
-                report = self._with_cause(await self.session.test(question, test, end), question, own[-1])
-                self._points[question.name] += 0.0 if report.problem else test.points
-                outcome = outcome if outcome.problem else report
-                if test is question.tests[-1]:
-                    self._reports[question.name] = outcome
-                self.report_progress()
-        if self._reports[question.name].problem:
-            self.session.lent += sorted(question.defines)
+        for test in question.tests if self._work.answering(question.name) else ():
+            self._reports[test.id] = await self._test(question, test)
+            self.report_progress()
+        if failed := self._failed(question):
+            is_hopeless = self._outcome(question).problem in _HOPELESS
+            await self.session.lend(question, None if is_hopeless else failed[0])
+
+    async def mark_as_run_all(self) -> None:
+        """Repeat each failed test that could go otherwise with every cell run, and the student's own answers."""
+        questions = self._assignment.questions
+        usable = [question for question in questions if self._outcome(question).problem not in _HOPELESS]
+        replaced = {name for question in usable for name in question.defines} & self.session.lent.keys()
+        doubted = run_all.in_doubt(self._assignment, self._work.steps, replaced)
+        retests = [
+            (question, test)
+            for question in questions
+            if question.name in doubted and self._work.answering(question.name)
+            for test in self._failed(question)
+            if self._reports[test.id].problem not in STOPS
+        ]
+        if not retests:
+            return
+        await self.session.stop()
+        steps = run_all.steps(self._work.steps)
+        session = Session(self._assignment, steps, self._limits, self._seconds_to_spare, self.session.has_stopped)
+        session.lent = dict.fromkeys(self.session.lent.keys() - replaced | run_all.shared_constants(self._assignment))
+        try:
+            for question, test in retests:
+                reports = await session.test(question, test, places.of_test(steps, question, test))
+                if not reports[-1].problem:
+                    self._reports[test.id] = reports[-1]
+                    self.report_progress()
+        finally:
+            await session.stop()
+
+    async def _test(self, question: Question, test: Cell) -> Report:
+        steps, last = self._work.steps, self._work.answering(question.name)[-1]
+        ends = sorted({*places.of_test(steps, question, test), places.next_answer(steps, last)})
+        reports = await self.session.test(question, test, ends)
+        if reports[-1].problem == "name":
+            reports[-1] = await self.session.test_out_of_order(question, test, ends[-1])
+        if not reports[-1].problem:
+            return reports[-1]
+        # The student is told of the last version, before scratch work has spoilt it.
+        telling = (report for end, report in zip(ends, reports, strict=True) if end > last and report.problem != "name")
+        return self._with_cause(next(telling, reports[-1]), question, last)
+
+    def _failed(self, question: Question) -> list[Cell]:
+        return [test for test in question.tests if self._reports[test.id].problem]
+
+    def _outcome(self, question: Question) -> Report:
+        return self._reports[(self._failed(question) or question.tests[-1:])[0].id]
 
     def report_progress(self) -> None:
         if self._progress:
             self._progress(self.result())
 
     def result(self) -> Result:
-        marks = [
-            Mark(name, self._points[name], "Not answered." if problem == "unanswered" else message, output)
-            for name, (problem, message, output, _) in self._reports.items()
-        ]
+        marks = []
+        for question in self._assignment.questions:
+            points = sum(test.points for test in question.tests if not self._reports[test.id].problem) + 0.0
+            outcome = self._outcome(question)
+            message = "Not answered." if outcome.problem == "unanswered" else outcome.message
+            marks.append(Mark(question.name, points, message, outcome.output))
         return Result(marks, self._notes())
 
     def _before_testing(self, question: Question) -> Report:
@@ -134,7 +183,9 @@ class _Marker:
         return Report("missing", f"No cell defines `{min(question.defines)}`.")
 
     def _seconds_to_spare(self) -> float:
-        waiting = sum(report.problem == "unreached" for report in self._reports.values())
+        waiting = sum(
+            self._reports[question.tests[-1].id].problem == "unreached" for question in self._assignment.questions
+        )
         return (self._deadline - time.monotonic()) / (waiting + 1)
 
     def _with_cause(self, report: Report, question: Question, step: int) -> Report:
@@ -149,7 +200,7 @@ class _Marker:
         return report
 
     def _notes(self) -> list[str]:
-        problems = {name: report.problem for name, report in self._reports.items()}
+        problems = {question.name: self._outcome(question).problem for question in self._assignment.questions}
         notes = [f"{_WORDS[problem]} in {name}" for name, problem in problems.items() if problem in _WORDS]
         faults = self.session.failures | self.session.stops
         for step, span in zip(self._work.steps, self.session.spans, strict=True):

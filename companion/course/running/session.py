@@ -1,9 +1,12 @@
 """One student's code in a kernel, which is started again whenever that code stops it."""
 
+import builtins
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from itertools import pairwise
 
 from companion.course.running.kernel import Kernel, Limits, Report, Stopped
+from companion.course.running.runtime import Lent
 from companion.course.source import syntax
 from companion.course.source.assignment import Assignment, Cell, Question
 from companion.course.submissions.answers import Step
@@ -13,6 +16,7 @@ from companion.course.submissions.needs import Needs
 _SECONDS_TO_PREPARE = 300.0
 # The share of the time limit that is left to code that has used it up before.
 _SHARE_OF_A_SUSPECT = 1 / 6
+STOPS = ("time", "memory", "died")
 
 
 class Session:
@@ -22,7 +26,12 @@ class Session:
     """
 
     def __init__(
-        self, assignment: Assignment, steps: list[Step], limits: Limits, seconds_to_spare: Callable[[], float]
+        self,
+        assignment: Assignment,
+        steps: list[Step],
+        limits: Limits,
+        seconds_to_spare: Callable[[], float],
+        has_stopped: bool = False,
     ) -> None:
         self._assignment, self._steps, self._limits = assignment, steps, limits
         self._seconds_to_spare = seconds_to_spare
@@ -31,13 +40,15 @@ class Session:
         self.spans: list[range] = []
         for step in steps:
             first = len(self._statements)
-            self._statements += syntax.statements(step.cell.source)
+            self._statements += syntax.statements(step.cell.source) if step.runs != "nothing" else ()
             self.spans.append(range(first, len(self._statements)))
         self._needs = Needs(self._statements)
-        self._needed = self._needs.positions(name for question in assignment.questions for name in question.defines)
+        self._needed = self._needs.positions(assignment.answer_names)
         self._kernel: Kernel | None = None
+        # How many steps the kernel has been through, and whether it has also run statements out of their turn.
         self._loaded = 0
-        self._has_stopped = False
+        self._is_disordered = False
+        self.has_stopped = has_stopped
         self._left_out: set[int] = set()
         # For each time that ran out, the student's functions that could have been running.
         self._suspects: list[set[str]] = []
@@ -46,89 +57,159 @@ class Session:
         self.failures: dict[int, Report] = {}
         self.stops: dict[int, Report] = {}
         # The names for which the master's solution stands in.
-        self.lent: list[str] = []
+        self.lent: Lent = {}
+        # For each answer that has passed a test, after how many steps.
+        self._passed_at: dict[str, int] = {}
 
     def needed_by(self, question: Question) -> set[int]:
-        return self._needs.positions(question.defines, set(self.lent) - question.defines)
+        return self._needs.positions(question.defines, self.lent.keys() - question.defines)
 
-    async def test(self, question: Question, test: Cell, end: int) -> Report:
-        """Test an answer after the steps before `end`, or after all of them if it lacks a name."""
-        await self._load(end)
-        report = await self._test(question, test, end)
-        if report.problem == "name":
-            await self._load_everything()
-            report = await self._test(question, test, len(self._steps))
-        return report
+    async def test(self, question: Question, test: Cell, ends: list[int]) -> list[Report]:
+        """Test an answer after the steps before each of `ends` in turn, until it passes. Gives a report for each."""
+        reports = [await self._test(question, test, ends[0])]
+        for before, end in pairwise(ends):
+            if not reports[-1].problem:
+                break
+            between = {number for step in range(before, end) for number in self._chosen(step)}
+            if between & self.needed_by(question):
+                self._too_slow -= question.defines
+            elif reports[-1].problem in STOPS or not any(map(self._is_setting, between)):
+                reports.append(reports[-1])
+                continue
+            reports.append(await self._test(question, test, end))
+        return reports
+
+    async def test_out_of_order(self, question: Question, test: Cell, end: int) -> Report:
+        """For an answer that lacks a name. Fetch that alone, lest other cells spoil the rest, and then run them all."""
+        first = Report("name")
+        if ahead := self._makers_of_what_lacks(question, end):
+            first = await self._test(question, test, end, ahead)
+            if not first.problem or first.problem in STOPS:
+                return first
+        last = await self._test(question, test, len(self._steps), set())
+        return first if last.problem and first.problem != "name" else last
+
+    async def lend(self, question: Question, test: Cell | None) -> None:
+        """Have the solution stand in for a lost answer, with the habits that this shows in `test`."""
+        habits: Lent = {}
+        is_called = any(question.defines & self._statements[number].uses for number in self._needed)
+        if test and is_called and self._kernel:
+            try:
+                report = await self._call("observe", question, test, self._limits_of(question), self.lent)
+                habits = report.value or {}
+            except Stopped:
+                await self.stop()
+        self.lent |= {name: habits.get(name) for name in sorted(question.defines)}
 
     async def stop(self) -> None:
-        kernel, self._kernel, self._loaded = self._kernel, None, 0
+        kernel, self._kernel, self._loaded, self._is_disordered = self._kernel, None, 0, False
         if kernel:
             await kernel.stop()
 
-    async def _test(self, question: Question, test: Cell, end: int) -> Report:
-        functions = self._functions_behind(question.defines)
-        seconds = self._seconds(functions)
-        kernel = await self._start()
-        limits = Limits(seconds, self._limits.gigabytes)
+    async def _test(self, question: Question, test: Cell, end: int, ahead: set[int] | None = None) -> Report:
+        await (self._load(end) if ahead is None else self._load_out_of_order(end, ahead))
+        limits = self._limits_of(question)
         try:
-            arguments = {"source": syntax.as_python(test.source), "names": sorted(question.defines)}
-            return await kernel.call("test", limits, lent=self.lent, **arguments)
+            report = await self._call("test", question, test, limits, self.lent)
+            if report.problem in ("wrong", "error") and (doubted := self._doubted_answers(question, end)):
+                plain = await self._call("test", question, test, limits, self.lent | dict.fromkeys(doubted))
+                report = plain if plain.problem in ("", "wrong") else report
+            if not report.problem:
+                self._passed_at |= dict.fromkeys(question.defines, end)
+            return report
         except Stopped as stopped:
             report = _explain(stopped, limits)
         ran_scratch = any(self._is_scratch(number) for step in range(self._loaded) for number in self._chosen(step))
-        self._has_stopped = True
+        self.has_stopped = True
         await self.stop()
         if report.problem == "time":
             # The answer explains every earlier wait that it had a part in, which clears the helpers that it calls.
-            self._suspects = [*(found for found in self._suspects if not found & question.defines), functions]
+            self._suspects = [found for found in self._suspects if not found & question.defines]
+            self._suspects.append(self._functions_behind(question.defines))
             self._too_slow |= question.defines
         elif ran_scratch:  # That may be what filled the memory.
-            await self._load(end)
-            return await self._test(question, test, end)
+            return await self._test(question, test, end, ahead)
         return report
 
+    def _doubted_answers(self, question: Question, end: int) -> set[str]:
+        """Those that it calls, and whose form may have been their mistake, or that have changed since they passed."""
+        doubted = {name for name, habits in self.lent.items() if habits}
+        for name, passed_at in self._passed_at.items():
+            if any(self._needs.positions([name]).intersection(span) for span in self.spans[passed_at:end]):
+                doubted.add(name)
+        return doubted & self._needs.names(question.defines) - question.defines
+
+    async def _call(self, method: str, question: Question, test: Cell, limits: Limits, lent: Lent) -> Report:
+        kernel = await self._start()
+        source, names = syntax.as_python(test.source), sorted(question.defines)
+        return await kernel.call(method, limits, source=source, names=names, lent=lent)
+
+    def _limits_of(self, question: Question) -> Limits:
+        return Limits(self._seconds(self._functions_behind(question.defines)), self._limits.gigabytes)
+
     async def _load(self, end: int) -> None:
+        """Leave the kernel as the steps before `end` do. Only a new one can undo what came after them."""
+        if self._is_disordered or any(self._chosen(step) for step in range(end, self._loaded)):
+            await self.stop()
+        await self._start()
         while self._loaded < end:
-            await self._start()
             if await self._run(self._loaded, self._chosen(self._loaded)):
                 self._loaded += 1
 
-    async def _load_everything(self) -> None:
-        """For cells out of order: run them all, then repeat the statements that lacked a name while that helps."""
-        before = None
+    async def _load_out_of_order(self, end: int, ahead: set[int]) -> None:
+        """Also run the later statements in `ahead`, then repeat those that lacked a name while that helps."""
+        await self._load(end)
+        waiting, before = ahead, None
         while True:
-            await self._load(len(self._steps))
-            lacking = {number for number in self._needed if self._lacked_a_name(number)}
-            if before is not None and len(lacking) >= before:
+            if not await self._run_out_of_turn(waiting):
+                await self._load(end)
+                waiting, before = ahead, None
+                continue
+            tried = ahead.union(*self.spans[:end])
+            waiting = {number for number in self._needed & tried if self._lacked_a_name(number, tried)}
+            if not waiting or (before is not None and len(waiting) >= before):
                 return
-            before = len(lacking)
-            for step in range(len(self._steps)):
-                if not await self._run(step, [number for number in self._chosen(step) if number in lacking]):
-                    before = None
-                    break
+            before = len(waiting)
 
-    def _lacked_a_name(self, number: int) -> bool:
+    async def _run_out_of_turn(self, numbers: set[int]) -> bool:
+        """Whether the kernel survived."""
+        self._is_disordered |= bool(numbers)
+        for step in range(len(self._steps)):
+            if not await self._run(step, [number for number in self._chosen(step) if number in numbers]):
+                return False
+        return True
+
+    def _makers_of_what_lacks(self, question: Question, end: int) -> set[int]:
+        above = {number for span in self.spans[:end] for number in span}
+        made = self._assignment.given_names.union(vars(builtins), self.lent)
+        made.update(*(self._statements[number].binds for number in above - self.failures.keys()))
+        return self._needs.positions(self._needs.names(question.defines, self.lent), made) - above
+
+    def _lacked_a_name(self, number: int, tried: set[int]) -> bool:
         """And no later statement has taken its place."""
         if self.failures.get(number, Report()).problem != "name":
             return False
-        statement, later = self._statements[number], range(number + 1, len(self._statements))
-        replaced = (self._statements[other].binds for other in later if other not in self.failures)
+        statement = self._statements[number]
+        replaced = (self._statements[other].binds for other in tried - self.failures.keys() if other > number)
         return not any(names & statement.binds - statement.uses for names in replaced)
 
     def _chosen(self, step: int) -> list[int]:
         def is_chosen(number: int) -> bool:
             kind = self._statements[number].kind
-            if self._steps[step].definitions_only:
+            if self._steps[step].runs == "definitions":
                 return kind in ("import", "definition") or (number in self._needed and kind != "block")
-            return not (self._has_stopped and self._is_scratch(number))
+            return not (self.has_stopped and self._is_scratch(number))
 
         return [number for number in self.spans[step] if number not in self._left_out and is_chosen(number)]
 
     def _is_scratch(self, number: int) -> bool:
+        is_harmless = self._statements[number].kind in ("import", "definition", "broken")
+        return not (number in self._needed or is_harmless or self._is_setting(number))
+
+    def _is_setting(self, number: int) -> bool:
+        """Such as `sys.setrecursionlimit(10_000)`, on which an answer can depend without naming it."""
         statement = self._statements[number]
-        # Such as `sys.setrecursionlimit(10_000)`, on which an answer can depend without naming it.
-        is_setting = statement.kind == "simple" and not statement.uses & self._needs.own
-        return not (number in self._needed or is_setting or statement.kind in ("import", "definition", "broken"))
+        return statement.kind == "simple" and not statement.uses & self._needs.own
 
     async def _run(self, step: int, numbers: list[int]) -> bool:
         """Whether the kernel survived."""
@@ -163,15 +244,14 @@ class Session:
         was_slow = report.problem == "time" and seconds > limits.seconds / 2
         if was_slow:
             self._suspects.append(self._functions_behind(self._statements[number].uses))
-        if was_slow or self._has_stopped:
+        if was_slow or self.has_stopped:
             self._left_out.add(number)
             self.failures[number] = report
-        self._has_stopped = True
+        self.has_stopped = True
 
     def _functions_behind(self, names: Iterable[str]) -> set[str]:
         functions = {name for found in self._statements if found.kind == "definition" for name in found.binds}
-        answers = {name for question in self._assignment.questions for name in question.defines}
-        return self._needs.names(names, self.lent) & (functions | answers)
+        return self._needs.names(names, self.lent) & (functions | self._assignment.answer_names)
 
     def _seconds(self, functions: Collection[str]) -> float:
         """One endless loop, in an answer or in a helper of many, must not use the whole limit again and again."""
@@ -184,12 +264,10 @@ class Session:
             return self._kernel
         self._kernel = kernel = Kernel(self._assignment.seed)
         cells = [syntax.as_python(cell.source) for cell in self._assignment.with_role("given", "answer")]
-        given = set().union(*(syntax.bound_names(cell.source) for cell in self._assignment.with_role("given")))
-        answers = set().union(*(question.defines for question in self._assignment.questions))
         limits = Limits(max(self._limits.seconds, _SECONDS_TO_PREPARE), self._limits.gigabytes)
         try:
             await kernel.start()
-            names = {"given": sorted(given - answers), "answers": sorted(answers)}
+            names = {"given": sorted(self._assignment.given_names), "answers": sorted(self._assignment.answer_names)}
             problem = (await kernel.call("prepare", limits, cells=cells, **names)).message
         except Stopped as stopped:
             problem = _explain(stopped, limits).message

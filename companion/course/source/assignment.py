@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jupytext
-from bs4 import UnicodeDammit
+import nbformat
 from nbformat import NotebookNode
 
 from companion.course._formats import KEY, require_known
 from companion.course.checks.blocks import SEEDS
-from companion.course.source import seeding, syntax
+from companion.course.source import pictures, seeding, syntax
 from companion.course.source.markers import student_source
 
 Role = Literal["text", "given", "answer", "test", "written", "experiment"]
@@ -57,6 +57,7 @@ class Assignment:
     name: str
     title: str
     path: Path
+    # The file's text, with the pictures of its model answers in it, so that a copy needs no other file.
     text: str
     seed: int
     numbers: dict[str, str]
@@ -68,6 +69,14 @@ class Assignment:
         """What the tests can award. Written answers come on top."""
         return sum(question.points for question in self.questions) + 0.0
 
+    @property
+    def answer_names(self) -> set[str]:
+        return set().union(*(question.defines for question in self.questions))
+
+    @property
+    def given_names(self) -> set[str]:
+        return set().union(*(syntax.bound_names(cell.source) for cell in self.with_role("given"))) - self.answer_names
+
     def with_role(self, *roles: Role) -> list[Cell]:
         return [cell for cell in self.cells if cell.role in roles]
 
@@ -78,15 +87,51 @@ def read_source(path: Path, seed: int = 0) -> Assignment:
     if not path.is_file() or path.suffix.lower() not in (".md", ".ipynb"):
         raise ValueError(f"SOURCE must be an assignment's .md or .ipynb file, and {path} is not one.")
     try:
-        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-        text = re.sub(r"\r\n?", "\n", text)
-        notebook = jupytext.reads(text.lstrip(), fmt="md:myst" if path.suffix.lower() == ".md" else "ipynb")
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"SOURCE {path} is not text in UTF-8. Save it again, and choose the encoding UTF-8 in your editor."
+        ) from None
+    is_myst = path.suffix.lower() == ".md"
+    try:
+        notebook = jupytext.reads(text.lstrip(), fmt="md:myst" if is_myst else "ipynb")
     except Exception as error:  # Each parser below jupytext has errors of its own.
         raise ValueError(f"SOURCE {path} cannot be read as a notebook: {error}") from error
+    plain = [cell.source for cell in notebook.cells]
+    for cell in notebook.cells:
+        cell.source = _with_pictures(cell, path.parent)
+    illustrated = [cell.source for cell in notebook.cells]
+    if illustrated != plain:
+        text = _replaced_in_turn(text, plain, illustrated) if is_myst else nbformat.writes(notebook)
     try:
         return _assignment(notebook, path, text, seed)
     except ValueError as error:
         raise ValueError(f"SOURCE {path}: {error}") from error
+
+
+def _replaced_in_turn(text: str, old: list[str], new: list[str]) -> str:
+    """Each passage is looked for below the one before it, since two cells may hold the same words."""
+    done = ""
+    for before, after in zip(old, new, strict=True):
+        if before and before in text:
+            above, _, text = text.partition(before)
+            done += above + after
+    return done + text
+
+
+def _with_pictures(cell: NotebookNode, folder: Path) -> str:
+    """A model answer with its files and attachments as data URLs. Any other cell is as it was."""
+    flags = cell.metadata.get("nbgrader")
+    if cell.cell_type == "code" or not (isinstance(flags, dict) and flags.get("solution")):
+        return cell.source
+
+    def embedded(alt: str, target: str) -> str:
+        file = pictures.file_of(target, folder)
+        attached = pictures.in_bundle(cell.get("attachments", {}).get(pictures.attachment_of(target), {}))
+        url = pictures.from_file(file) if file else next(iter(attached), pictures.from_url(target))
+        return url and f"![{alt}]({url})"
+
+    return pictures.rewritten(cell.source, embedded)
 
 
 def _assignment(notebook: NotebookNode, path: Path, text: str, seed: int) -> Assignment:

@@ -4,6 +4,7 @@ import builtins
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from companion.course.source import seeding, syntax
 from companion.course.source.assignment import Assignment
@@ -18,11 +19,14 @@ _SETUP = "def set_up(repository"
 
 @dataclass(frozen=True)
 class Step:
-    """A student's cell that is to be run."""
+    """A code cell of the student's notebook."""
 
     cell: SubmittedCell
     answers: tuple[str, ...] = ()
-    definitions_only: bool = False
+    # How much of it is the student's own work.
+    runs: Literal["all", "definitions", "nothing"] = "all"
+    # The id of the source's given cell or test that it started as.
+    copy_of: str = ""
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Work:
     steps: list[Step] = field(default_factory=list)
     written: dict[str, list[SubmittedCell]] = field(default_factory=dict)
     other_text: list[SubmittedCell] = field(default_factory=list)
+    # The data URL of each, or a notice that it is missing.
     figures: list[str] = field(default_factory=list)
     # Questions whose cell is there, but as it was handed out.
     untouched: set[str] = field(default_factory=set)
@@ -124,18 +129,23 @@ def _sort_code(assignment: Assignment, traced: list[Traced], work: Work) -> None
             continue
         role = entry.role or ("set-up" if _SETUP in cell.source else "")
         if role in ("experiment", ""):
-            work.figures += cell.pictures
+            work.figures += [*cell.pictures, *cell.missing_pictures]
+            _note_missing_pictures(cell, work)
             work.printed += [cell.printed] * bool(cell.printed)
+        copy_of = origin.id if origin and role in ("given", "test") else ""
         if entry.unchanged:
             if origin and role == "answer":
                 work.untouched.add(origin.id)
+            elif copy_of:
+                work.steps.append(Step(cell, (), "nothing", copy_of))
             continue
         if syntax.installs(cell.source):
             work.notes.append(f"pip or conda line skipped in cell {cell.number}")
         defined = syntax.bound_names(cell.source)
         answers = tuple(name for name, names in defines.items() if names & defined or (origin and origin.id == name))
         # A student's own copy of a test or of the experiment matters only for helpers that were typed into it.
-        work.steps.append(Step(cell, answers, definitions_only=role in ("test", "experiment", "set-up")))
+        is_ours = role in ("test", "experiment", "set-up")
+        work.steps.append(Step(cell, answers, "definitions" if is_ours else "all", copy_of))
         if not role:
             work.added.append(cell)
         if origin and role == "test":
@@ -151,8 +161,7 @@ def _revive(assignment: Assignment, traced: list[Traced], work: Work) -> set[int
     never replaces the one in a code cell.
     """
     defines = {question.name: question.defines for question in assignment.questions}
-    tested = set().union(*defines.values())
-    given = set().union(*(syntax.bound_names(cell.source) for cell in assignment.with_role("given"))) - tested
+    tested = assignment.answer_names
     spare = [
         (entry, _as_code(entry.cell))
         for entry in reversed(traced)
@@ -160,8 +169,9 @@ def _revive(assignment: Assignment, traced: list[Traced], work: Work) -> set[int
     ]
     revived = set()
     while spare:
-        running = [statement for step in work.steps for statement in syntax.statements(step.cell.source)]
-        provided = given.union(*(statement.binds for statement in running))
+        sources = (step.cell.source for step in work.steps if step.runs != "nothing")
+        running = [statement for source in sources for statement in syntax.statements(source)]
+        provided = assignment.given_names.union(*(statement.binds for statement in running))
         wanted = Needs(running).names(tested) - provided - vars(builtins).keys()
         if not (found := next((pair for pair in spare if wanted & syntax.bound_names(pair[1].source)), None)):
             break
@@ -203,6 +213,12 @@ def _sort_text(assignment: Assignment, traced: list[Traced], work: Work) -> None
         found = work.written[current] if current else work.other_text
         if all((cell.source, cell.pictures) != (other.source, other.pictures) for other in found):
             found.append(cell)
+            _note_missing_pictures(cell, work)
+
+
+def _note_missing_pictures(cell: SubmittedCell, work: Work) -> None:
+    if cell.missing_pictures:
+        work.notes.append(f"picture missing in cell {cell.number}")
 
 
 def _note_changes(assignment: Assignment, traced: list[Traced], handed_out: Collection[str], work: Work) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from companion.course.source import syntax
 from companion.course.source.assignment import Assignment, Cell
 from companion.course.source.digests import digest, lines
-from companion.course.submissions.reading import SubmittedCell
+from companion.course.submissions.reading import SubmittedCell, without_pictures
 
 # The roles of the cells that a student fills in.
 OWN = ("answer", "written")
@@ -101,7 +101,7 @@ def _is_unchanged(cell: SubmittedCell, origin: Cell | None, handed_out: Collecti
     if origin is None:
         return False
     if not cell.is_code:
-        return lines(cell.source) == lines(origin.shown)
+        return lines(cell.source) == lines(without_pictures(origin.shown))
     return syntax.essence(cell.source) in map(
         syntax.essence, [origin.shown] if is_own else [origin.shown, origin.source]
     )

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from companion.course._formats import KEY, require_known
+from companion.course.source import pictures
 
-_PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
-_INLINE_PICTURE = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[A-Za-z0-9+/]+=*")
+_DRAWING = re.compile(r"image/.*|application/(pdf|vnd\.(plotly|vega).*)")
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _MOST_PRINTED = 3_000
 
@@ -28,6 +27,8 @@ class SubmittedCell:
     printed: str = ""
     # The digest of its text when it was handed out.
     stamp: str = ""
+    # A notice for each picture that the file does not hold, or that no page can show.
+    missing_pictures: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def read_notebook(data: bytes) -> SubmittedNotebook:
     return SubmittedNotebook(_text(ours, "assignment"), [_cell(*entry) for entry in enumerate(cells, 1)])
 
 
+def without_pictures(text: str) -> str:
+    return pictures.ENCODED.sub("picture", text)
+
+
 def _get(mapping: Any, key: str, kind: type) -> Any:
     value = mapping.get(key) if isinstance(mapping, dict) else None
     return value if isinstance(value, kind) else kind()
@@ -72,15 +77,41 @@ def _cell(number: int, cell: Any) -> SubmittedCell:
     # Version 3 of the format calls a code cell's source its input.
     source = re.sub(r"\r\n?", "\n", _text(cell, "source") or _text(cell, "input")).removeprefix("\ufeff")
     outputs = _get(cell, "outputs", list)
-    bundles = [*(_get(output, "data", dict) for output in outputs), *_get(cell, "attachments", dict).values()]
-    encoded = ((kind, "".join(_text(bundle, kind).split())) for bundle in bundles for kind in _PICTURE_TYPES)
-    pictures = [f"data:{kind};base64,{data}" for kind, data in encoded if _BASE64.fullmatch(data)]
+    bundles = [_bundle(_get(output, "data", dict)) for output in outputs]
+    attachments = {name: _bundle(bundle) for name, bundle in _get(cell, "attachments", dict).items()}
+    shown, missing = _pictures("" if is_code else source, bundles, attachments)
     if not is_code:
-        pictures += _INLINE_PICTURE.findall(source)
-        source = _INLINE_PICTURE.sub("picture", source)
+        source = without_pictures(source)
     ids = _text(cell, "id"), _text(metadata, "id")
     grade_id, stamp = _text(_get(metadata, "nbgrader", dict), "grade_id"), _text(_get(metadata, KEY, dict), "digest")
-    return SubmittedCell(number, is_code, source, grade_id, ids, tuple(pictures), _printed(outputs), stamp)
+    return SubmittedCell(number, is_code, source, grade_id, ids, tuple(shown), _printed(outputs), stamp, tuple(missing))
+
+
+def _bundle(data: Any) -> dict[str, str]:
+    return {kind: _text(data, kind) for kind in data} if isinstance(data, dict) else {}
+
+
+def _pictures(
+    text: str, outputs: list[dict[str, str]], attachments: dict[str, dict[str, str]]
+) -> tuple[list[str], list[str]]:
+    """Those that can be shown, and a notice for each of the others. Stored marks depend on the order of the first."""
+    shown, missing = [], []
+    for bundle in [*outputs, *attachments.values()]:
+        if found := pictures.in_bundle(bundle):
+            shown += found
+        elif kind := next(filter(_DRAWING.fullmatch, bundle), None):
+            missing.append(kind)
+        else:
+            text += "\n" + bundle.get("text/html", "")
+    shown += pictures.ENCODED.findall(text)
+    for target in pictures.targets(text):
+        if pictures.ENCODED.match(target) or pictures.attachment_of(target) in attachments:
+            continue
+        if url := pictures.from_url(target):
+            shown.append(url)
+        else:
+            missing.append(target)
+    return shown, [pictures.missing(name) for name in dict.fromkeys(missing)]
 
 
 def _printed(outputs: list[Any]) -> str:
@@ -97,6 +128,6 @@ def _output_text(output: Any) -> str:
     bundle = _get(output, "data", dict)
     if name := _text(output, "ename"):
         return f"{name}: {_text(output, 'evalue')}\n"
-    if "text/plain" in bundle and not any(kind in bundle for kind in _PICTURE_TYPES):
+    if "text/plain" in bundle and not any(map(_DRAWING.fullmatch, bundle)):
         return _text(bundle, "text/plain") + "\n"
     return _text(output, "text")

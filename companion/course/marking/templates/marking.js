@@ -1,56 +1,135 @@
-// Saves each field as it is left, in order, and moves between students by keyboard.
+// Saves each field as it is left, in order, keeps the others up to date, and moves between students by keyboard.
 "use strict";
 
+const MILLISECONDS_BETWEEN_LOOKS = 3000;
 const main = document.querySelector("main");
 const { question } = main.dataset;
 const sections = [...main.querySelectorAll("section[data-row]")];
 const fields = [...main.querySelectorAll("input, textarea")];
-const textOf = (field) => (field.type === "checkbox" ? (field.checked ? "yes" : "no") : field.value);
+// For each field: its text when it was last saved or filled in, and the stored entries that this tab has shown.
 const saved = new Map();
+const seen = new Map();
+// The text that is on its way to the server, and why a field's could not be saved.
+const sending = new Map();
+const unsaved = new Map();
+let notices = [];
 let queue = Promise.resolve();
 
-function show(rows) {
+const textOf = (field) => (field.type === "checkbox" ? (field.checked ? "yes" : "no") : field.value.trim());
+const isDirty = (field) => saved.has(field) && saved.get(field) !== textOf(field);
+const nameOf = (field) => field.closest("section").querySelector("bdi").textContent;
+
+function element(tag, textContent, onclick) {
+  return Object.assign(document.createElement(tag), { textContent, onclick });
+}
+
+function show(state) {
   for (const section of sections) {
-    const { total, counts, toMark, changed } = rows[section.dataset.row];
-    const waiting = [...toMark, ...changed].some((name) => name === question || "totals" in main.dataset);
+    const { total, counts, toMark, changed, entries, answers } = state.rows[section.dataset.row];
+    const own = [...section.querySelectorAll("input, textarea")];
+    const isHere = (name) => "totals" in main.dataset || own.some((field) => field.name === name);
     section.classList.toggle("spare", !counts);
-    section.classList.toggle("waiting", counts && waiting);
+    section.classList.toggle("waiting", counts && [...toMark, ...changed].some(isHere));
     section.querySelector("[data-total]").textContent = total;
+    section.querySelector("[data-outdated]").hidden = (answers[question] ?? "") === section.dataset.answer;
     if (!changed.includes(question)) section.querySelector("[data-changed]")?.remove();
-    const box = section.querySelector("[type=checkbox]");
-    if (box) {
-      box.checked = counts;
-      saved.set(box, textOf(box));
+    for (const field of own.filter((each) => !isDirty(each))) {
+      fill(field, field.type === "checkbox" ? [counts ? "yes" : "no"] : (entries[field.name] ?? []));
     }
   }
   const left = main.querySelectorAll(".waiting").length;
   document.getElementById("progress").textContent = left ? `${left} still to mark.` : "All marked.";
+  notices = state.notices;
+  document.getElementById("notices").hidden = !notices.length;
+  document.querySelector("#notices span").textContent = notices.join(" ");
+  showAlerts();
 }
 
-/** Resolves to whether the field is safely stored. `again` confirms a mark whose answer has changed. */
+function fill(field, entries) {
+  const text = entries.includes(textOf(field)) ? textOf(field) : (entries[0] ?? "");
+  if (field.type === "checkbox") field.checked = text === "yes";
+  else if (textOf(field) !== text) {
+    field.value = text;
+    if (field === document.activeElement) field.select();
+  }
+  saved.set(field, textOf(field));
+  if (JSON.stringify(seen.get(field)) === JSON.stringify(entries)) return;
+  seen.set(field, entries);
+  const choice = field.closest("form").querySelector(`[data-choice="${field.name}"]`);
+  const keep = (entry) => () => {
+    field.value = entry;
+    save(field, true);
+  };
+  choice?.replaceChildren(
+    "Different entries were made here. Keep: ",
+    ...entries.map((entry) => element("button", entry || "(blank)", keep(entry))),
+  );
+  choice?.toggleAttribute("hidden", entries.length < 2);
+}
+
+/** The marker has moved on by now, so what went wrong is listed where it stays in sight. */
+function showAlerts() {
+  const undecided = fields.filter((field) => seen.get(field)?.length > 1 && !unsaved.has(field));
+  const problems = [...unsaved, ...undecided.map((field) => [field, "Different entries were made, so choose one."])];
+  const items = problems.map(([field, problem]) => {
+    const item = element("p", ` ${problem}`);
+    item.prepend(element("button", nameOf(field), () => goTo(field.closest("section"))));
+    return item;
+  });
+  const alerts = document.getElementById("alerts");
+  if (alerts.textContent !== items.map((item) => item.textContent).join("")) alerts.replaceChildren(...items);
+  alerts.hidden = !items.length;
+}
+
+async function ask(path, body) {
+  const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  const reply = await fetch(path, body && post).catch(() => null);
+  if (!reply) throw new Error("Is `companion course mark` still running?");
+  if (!reply.ok) throw new Error(await reply.text());
+  return reply.json();
+}
+
+/** `again` saves a field that has not changed, to confirm a mark or to choose among entries. */
 function save(field, again = false) {
   const section = field.closest("section");
-  const status = section.querySelector("output");
   const value = textOf(field);
+  const isKnown = sending.has(field) ? value === sending.get(field) : !isDirty(field) && !unsaved.has(field);
+  if (isKnown && !again) return;
+  sending.set(field, value);
+  // Entries that arrive while this one waits for its turn have not been seen.
+  const before = again ? seen.get(field) : undefined;
   queue = queue.then(async () => {
-    if (saved.get(field) === value && !again && field.ariaInvalid !== "true") return true;
-    const entry = { row: Number(section.dataset.row), column: field.name, value, answer: section.dataset.answer };
-    let problem = "Not saved: is `companion course mark` still running?";
+    const { row, answer } = section.dataset;
     try {
-      const headers = { "Content-Type": "application/json" };
-      const reply = await fetch("entry", { method: "POST", headers, body: JSON.stringify(entry) });
-      if (!reply.ok) throw new Error((problem = await reply.text()));
-      const { rows, notices } = await reply.json();
+      const entry = { row: Number(row), column: field.name, value, answer, seen: before ?? seen.get(field) };
+      const state = await ask("entry", entry);
+      unsaved.delete(field);
       saved.set(field, value);
-      show(rows);
-      Object.assign(document.getElementById("notices"), { textContent: notices.join(" "), hidden: !notices.length });
-      problem = "";
-    } catch {}
-    field.ariaInvalid = String(Boolean(problem));
-    if (problem || !section.querySelector("[aria-invalid=true]")) status.textContent = problem || "Saved.";
-    return !problem;
+      // If the marker is typing in it again, `show` leaves it alone, and only this entry has been seen.
+      seen.set(field, [value]);
+      field.closest("form").querySelector(`[data-choice="${field.name}"]`)?.setAttribute("hidden", "");
+      show(state);
+    } catch (error) {
+      unsaved.set(field, `Not saved: ${error.message}`);
+      showAlerts();
+    }
+    if (sending.get(field) === value) sending.delete(field);
+    field.ariaInvalid = String(unsaved.has(field));
+    const problem = [...unsaved].find(([other]) => section.contains(other))?.[1];
+    section.querySelector("output").textContent = problem ?? (seen.get(field).length > 1 ? "" : "Saved.");
   });
+}
+
+function refresh(path = "state", body = undefined) {
+  queue = queue.then(() => ask(path, body).then(show, (error) => {
+    document.getElementById("progress").textContent = `This page may be out of date: ${error.message}`;
+  }));
   return queue;
+}
+
+async function keepLooking() {
+  if (!document.hidden) await refresh();
+  setTimeout(keepLooking, MILLISECONDS_BETWEEN_LOOKS);
 }
 
 function goTo(section) {
@@ -62,7 +141,7 @@ function goTo(section) {
 
 main.addEventListener("change", (event) => save(event.target));
 main.addEventListener("submit", (event) => event.preventDefault());
-main.addEventListener("keydown", async (event) => {
+main.addEventListener("keydown", (event) => {
   const field = event.target;
   if (event.key !== "Enter" || event.isComposing || !fields.includes(field)) return;
   event.preventDefault();
@@ -71,17 +150,25 @@ main.addEventListener("keydown", async (event) => {
   const place = sections.indexOf(section);
   const ahead = event.shiftKey ? sections.slice(0, place).reverse() : sections.slice(place + 1);
   const mark = section.querySelector(".mark");
-  const stored = [save(mark, !event.shiftKey && Boolean(section.querySelector("[data-changed]"))), save(field)];
-  // At once, so that the next keys reach the next student however slow the disk is.
-  goTo(ahead.find((other) => !other.matches(".spare")));
-  if ((await Promise.all(stored)).includes(false)) goTo(section);
+  const confirms = !event.shiftKey && section.querySelector("[data-changed]") && seen.get(mark).length < 2;
+  save(mark, Boolean(confirms));
+  save(field);
+  // Only a key moves the focus, and at once. A reply that moved it would send the next keys to the wrong student.
+  const next = ahead.find((other) => !other.matches(".spare"));
+  if (next) goTo(next);
+  else document.getElementById("end").focus();
 });
+document.getElementById("end").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.shiftKey) goTo(sections.findLast((section) => !section.matches(".spare")));
+});
+document.querySelector("#notices button").addEventListener("click", () => refresh("dismiss", { notices }));
+addEventListener("focus", () => refresh());
 addEventListener("beforeunload", (event) => {
-  if (fields.some((field) => saved.get(field) !== textOf(field))) event.preventDefault();
+  if (fields.some(isDirty)) event.preventDefault();
 });
 
-for (const field of fields) saved.set(field, textOf(field));
 show(JSON.parse(main.dataset.state));
 const first = main.querySelector(".waiting") ?? sections[0];
 if (first === sections[0]) first.querySelector(".mark").focus({ preventScroll: true });
 else goTo(first);
+setTimeout(keepLooking, MILLISECONDS_BETWEEN_LOOKS);
