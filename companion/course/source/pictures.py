@@ -29,6 +29,7 @@ _LINK = re.compile(
     r"|!\[(?P<alt>[^\]]{0,2000})\](?:\((?P<inline>(?:[^()\n]++|\([^()\n]*\))*+)\)|\[(?P<label>[^\]\n]{1,200})\])"
     r"""|(?i:<img\s[^<>]*?\bsrc\s*=\s*)(?P<src>"[^"]*"|'[^']*'|[^\s>]+)[^<>]*>"""
 )
+_LABEL = re.compile(r"^ *\[([^\]\n]+)\]: *(.+)", re.MULTILINE)
 _TITLE = re.compile(r"""\s("[^"]*"|'[^']*')$""")
 _LONGEST_NAME = 100
 
@@ -70,14 +71,16 @@ def attachment_of(target: str) -> str:
 
 def targets(text: str) -> Iterator[str]:
     """Where each picture of a text in Markdown or HTML is said to be."""
-    return filter(None, map(_target, _LINK.finditer(text)))
+    labels = _labels(text)
+    return filter(None, (_target(link, labels) for link in _LINK.finditer(text)))
 
 
 def rewritten(text: str, rewrite: Callable[[str, str], str], *, inline_only: bool = False) -> str:
     """Each link gives way to `rewrite(alt, target)`, unless that is empty."""
+    labels = _labels(text)
 
     def replace(link: re.Match[str]) -> str:
-        target = "" if inline_only and not link["inline"] else _target(link)
+        target = "" if inline_only and not link["inline"] else _target(link, labels)
         return (target and rewrite(link["alt"] or "", target)) or link[0]
 
     return _LINK.sub(replace, text)
@@ -97,11 +100,13 @@ def _from_text(kind: str, text: str) -> str:
     return f"data:{kind};base64,{encoded}" if _BASE64.fullmatch(encoded) else ""
 
 
-def _target(link: re.Match[str]) -> str:
+def _labels(text: str) -> dict[str, str]:
+    return {label.casefold(): target for label, target in _LABEL.findall(text)}
+
+
+def _target(link: re.Match[str], labels: dict[str, str]) -> str:
     if link["src"]:
         return html.unescape(link["src"].strip("\"'"))
-    written = link["inline"] or ""
-    if link["label"] and (found := re.search(rf"(?mi)^ *\[{re.escape(link['label'])}\]: *(.+)", link.string)):
-        written = found[1]
+    written = link["inline"] or labels.get((link["label"] or "").casefold(), "")
     written = _TITLE.sub("", written.strip()).strip()
     return written[1:-1] if written.startswith("<") and written.endswith(">") else written
