@@ -2,9 +2,14 @@
 
 import copy
 import csv
+import io
 import json
 from pathlib import Path
 
+import openpyxl
+from bs4 import BeautifulSoup
+
+from companion.cli import main
 from companion.course.releasing.notebooks import solution_notebook, student_notebook
 
 ROOT = Path(__file__).parents[1]
@@ -157,5 +162,38 @@ def hand_in(folder, files):
 
 
 def read_grades(out):
-    with (out / "grades.csv").open(encoding="utf-8", newline="") as file:
+    with (out / "grades.csv").open(encoding="utf-8-sig", newline="") as file:
         return {row["student"]: row for row in csv.DictReader(file)}
+
+
+def run(command):
+    assert main(["course", *command.split()]) == 0
+
+
+def typed(out, edits):
+    """The table's rows, after these cells have been typed into it."""
+    rows = list(read_grades(out).values())
+    rows = [row | edits.get(row["student"], {}) for row in rows]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return [names, *([row.get(name, "") for name in names] for row in rows)]
+
+
+def save(rows, path="out/grades.csv", encoding="utf-8", delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    Path(path).write_bytes(text.getvalue().encode(encoding, "replace"))
+
+
+def column(out, name):
+    return {student: row[name] for student, row in read_grades(out).items()}
+
+
+def text_of(page):
+    return " ".join(BeautifulSoup(Path(page).read_bytes(), "html.parser").main.text.split())
+
+
+def as_workbook(rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append([float(cell) if cell.replace(".", "").isdecimal() else cell or None for cell in row])
+    book.save("out/grades.xlsx")

@@ -1,22 +1,16 @@
-"""A grading folder through a term: late work, typed marks, mended sources, and folders of format 1."""
+"""A grading folder through a term: late work, typed marks, and mended sources."""
 
 import csv
-import io
 import shutil
 import zipfile
 from pathlib import Path
 
-import openpyxl
 import pytest
-from bs4 import BeautifulSoup
-from course_support import TINY, Draft, hand_in, read_grades
+from course_support import TINY, Draft, as_workbook, column, hand_in, read_grades, run, save, text_of, typed
 
 from companion.cli import main
 from companion.course.source.assignment import read_source
 
-# Made by commit 1bbfc87: graded, marked, graded again, which set the marks aside, and marked further.
-# The wheel has been taken out of its gradescope.zip.
-FORMAT_1 = Path(__file__).parent / "released" / "course"
 ESSAY = "A root undoes a square, since multiplying it by itself gives back the number that we began with."
 WRONG = "def root(x):\n    return {4: 2, 1: 1}.get(x)"
 
@@ -49,32 +43,6 @@ def good(out):
     return Draft.solved(read_source(Path("tiny.md")))
 
 
-def run(command):
-    assert main(["course", *command.split()]) == 0
-
-
-def typed(out, edits):
-    """The table's rows, after these cells have been typed into it."""
-    rows = list(read_grades(out).values())
-    rows = [row | edits.get(row["student"], {}) for row in rows]
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    return [names, *([row.get(name, "") for name in names] for row in rows)]
-
-
-def save(rows, path="out/grades.csv", encoding="utf-8", delimiter=","):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows(rows)
-    Path(path).write_bytes(text.getvalue().encode(encoding, "replace"))
-
-
-def column(out, name):
-    return {student: row[name] for student, row in read_grades(out).items()}
-
-
-def text_of(page):
-    return " ".join(BeautifulSoup(Path(page).read_bytes(), "html.parser").main.text.split())
-
-
 def test_the_table_starts_with_the_columns_of_format_1_and_has_a_row_for_a_pdf(out):
     rows = read_grades(out)
     assert list(rows["ada"])[:8] == ["student", "score", "max_score", "status", "double", "root", "chain", "why"]
@@ -96,11 +64,44 @@ def test_late_work_adds_a_row_and_takes_nothing_away(out, good, capsys):
     assert "late: was not among the files first graded" in text_of("out/overview.html")
 
 
-def test_lone_files_with_the_name_handed_out_never_replace_each_other(out, good):
+@pytest.mark.parametrize("name", ["tiny", "late", "ada"])
+@pytest.mark.parametrize("given", ["mail/{}.ipynb", "mail"])
+def test_files_of_one_name_never_replace_each_other(out, good, capsys, name, given):
+    first, second = (f"{name} (2)", f"{name} (3)") if name == "ada" else (name, f"{name} (2)")
     for answer in ("One student's.", "Another's.", "One student's."):
-        hand_in(Path(), {"tiny.ipynb": good.edit(why=answer)})
-        run("grade tiny.md tiny.ipynb out")
-    assert [name for name in read_grades(out) if name.startswith("tiny")] == ["tiny", "tiny (2)"]
+        hand_in(Path("mail"), {f"{name}.ipynb": good.edit(why=answer)})
+        run(f"grade tiny.md {given.format(name)} out")
+        save(typed(out, {first: {"why": "4"}}))
+    rows = read_grades(out)
+    assert len(rows) == 7
+    assert [(rows[each]["why"], rows[each]["counts"], rows[each]["status"]) for each in (first, second)] == [
+        ("4", "yes", "ok"),
+        ("", "yes", "ok"),
+    ]
+    assert f"new row {second!r}" in capsys.readouterr().out
+
+
+def test_the_instructor_says_whose_a_file_is(out, good, capsys):
+    hand_in(Path(), {"late.ipynb": good.edit(why="Sent by mail.")})
+    for student in ("ada", "di", "di"):
+        run(f"grade tiny.md late.ipynb out --student {student}")
+    counts = column(out, "counts")
+    assert (len(counts), counts["ada"], counts["ada (2)"], counts["di"]) == (7, "no", "yes", "yes")
+    save(typed(out, {"ada (2)": {"whose": ""}, "di": {"whose": "pat"}, "pat": {"whose": "di"}}))
+    run("update out")
+    assert [name for name, counts in column(out, "counts").items() if counts == "no"] == ["pat"]
+    assert main(["course", "grade", "tiny.md", "in", "out", "--student", "ada"]) == 2
+    assert "--student says whose one file is" in capsys.readouterr().err
+
+
+def test_moodles_files_are_known_by_their_folder_whatever_their_name(out, good):
+    for folder, answer in (("Ann_11", "Ann's."), ("Ben_12", "Ben's."), ("Ann_11", "Ann's second.")):
+        path = f"{folder}_assignsubmission_file/hw.ipynb"
+        hand_in(Path(), {path: good.edit(why=answer)})
+        run(f"grade tiny.md {path} out")
+    assert len(read_grades(out)) == 7
+    assert "Ann's second." in text_of("out/feedback/hw.html")
+    assert "Ben's." in text_of("out/feedback/hw_2.html")
 
 
 def test_entries_last_through_a_mended_source_which_lists_what_changed(out, capsys):
@@ -136,21 +137,19 @@ def test_an_answer_that_changes_after_its_mark_is_pointed_out(out, good, capsys)
     assert "changed after it was marked" in text_of("out/feedback/ada.html")
 
 
-def as_workbook(rows):
-    book = openpyxl.Workbook()
-    for row in rows:
-        book.active.append([float(cell) if cell.replace(".", "").isdecimal() else cell or None for cell in row])
-    book.save("out/grades.xlsx")
-
-
 def mangled(rows):
-    """Excel reads a file that has no BOM in the Windows code page, and takes 007 for a number."""
-    return [[cell.encode().decode("cp1252").replace("007", "7") for cell in row] for row in rows]
+    """Read in the Windows code page, BOM and all, by a spreadsheet that takes 007 for a number."""
+    rows[0][0] = "\ufeff" + rows[0][0]
+    return [["7" if cell == "007" else cell.encode().decode("cp1252", "ignore") for cell in row] for row in rows]
+
+
+def in_ascii(rows):
+    """Saved in a code page, which has a question mark or a near miss for what it lacks."""
+    return [[cell.replace("ë", "e").encode("ascii", "replace").decode() for cell in row] for row in rows]
 
 
 SAVES = {
     "CSV UTF-8": lambda rows: save(rows, encoding="utf-8-sig"),
-    "CSV": lambda rows: save(rows, encoding="cp1252"),
     "German CSV": lambda rows: save([[c.replace("2.5", "2,5") for c in row] for row in rows], delimiter=";"),
     "Unicode text": lambda rows: save(rows, "out/grades.txt", "utf-16", "\t"),
     "workbook": as_workbook,
@@ -171,13 +170,91 @@ def test_marks_are_taken_however_excel_saves_them(out, way):
     assert not list(out.glob("*edited*"))
 
 
-def test_accents_that_excel_misread_are_no_edit(out):
-    save(typed(out, {"ada": {"comment": "Très bien"}}))
+COMMENTS = {"ada": "“Très” bien, voilà", "blank": "很好", "pat": "4/5"}
+
+
+def test_the_table_tells_excel_its_encoding_and_guards_comments_that_look_like_dates(out):
+    save(typed(out, {student: {"comment": text} for student, text in COMMENTS.items()}))
     run("update out")
-    save(mangled(typed(out, {"Zoë 学": {"why": "2"}, "007": {"why": "5"}})), encoding="utf-8-sig")
+    assert (out / "grades.csv").read_bytes().startswith(b"\xef\xbb\xbfstudent,")
+    assert column(out, "comment")["pat"] == "'4/5"
+    save(typed(out, {"blank": {"comment": "不好"}, "pat": {"why": "1"}}))
+    run("update out")
+    assert "Comment: 不好" in text_of("out/feedback/blank.html")
+    assert "Comment: 4/5" in text_of("out/feedback/pat.html")
+
+
+@pytest.mark.parametrize("spoil", [mangled, in_ascii])
+def test_text_that_a_code_page_has_spoilt_is_no_edit(out, spoil):
+    save(typed(out, {student: {"comment": text} for student, text in COMMENTS.items()}))
+    run("update out")
+    before = column(out, "comment")
+    save(spoil(typed(out, {"Zoë 学": {"why": "2"}, "007": {"why": "5"}})))
     run("update out")
     assert column(out, "why") == {"007": "5", "ada": "", "blank": "", "pat": "", "Zoë 学": "2"}
-    assert read_grades(out)["ada"]["comment"] == "Très bien"
+    assert column(out, "comment") == before
+    save(spoil(typed(out, {"ada": {"comment": COMMENTS["ada"] + "!"}})))
+    run("update out")
+    assert column(out, "comment")["ada"].startswith(f"CHOOSE: {COMMENTS['ada']} OR ")
+
+
+def test_a_table_in_a_code_page_is_left_alone_with_the_mend(out, capsys):
+    save(typed(out, {"ada": {"comment": "Très bien"}}), encoding="cp1252")
+    as_typed = (out / "grades.csv").read_bytes()
+    assert main(["course", "update", "out"]) == 2
+    assert "Save As and CSV UTF-8" in capsys.readouterr().err
+    assert (out / "grades.csv").read_bytes() == as_typed
+
+
+def test_headings_ignore_case_and_spaces_and_a_new_one_is_said_not_to_count(out, capsys):
+    rows = typed(out, {"ada": {"adjustment": "-2", "why_comment": "Good.", "bonus": "1"}})
+    retyped = {"student": "STUDENT", "adjustment": " Adjustment", "why_comment": "Why comment", "row_id": "Row ID"}
+    save([[retyped.get(name, name) for name in rows[0]], *rows[1:]])
+    run("update out")
+    assert [read_grades(out)["ada"][name] for name in ("total", "why_comment", "bonus")] == ["5", "Good.", "1"]
+    assert "The column 'bonus' is kept as your own" in capsys.readouterr().out
+
+
+def test_a_mark_that_excel_made_a_date_stands(out, capsys):
+    save(typed(out, {"ada": {"why": "4.5"}}))
+    run("update out")
+    save(typed(out, {"ada": {"why": "04. Mai"}, "007": {"why": "2"}}), delimiter=";")
+    run("update out")
+    assert [column(out, "total")[name] for name in ("ada", "007")] == ["11.5", "9"]
+    assert "why of 'ada' stays 4.5: the file has '04. Mai'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("write", [as_workbook, save])
+def test_a_mark_can_be_changed_back_in_a_spreadsheet_that_stays_open(out, write):
+    save(typed(out, {"ada": {"why": "4"}}))
+    run("update out")
+    for mark, rows in [(mark, typed(out, {"ada": {"why": mark}})) for mark in "2434"]:
+        write(rows)
+        run("update out")
+        assert column(out, "why")["ada"] == mark
+
+
+@pytest.mark.parametrize("write", [as_workbook, save])
+def test_two_markers_copies_lose_nothing_and_where_they_differ_one_chooses(out, write, capsys):
+    mine = typed(out, {"ada": {"why": "4"}, "007": {"why": "1"}})
+    yours = typed(out, {"ada": {"why": "2"}, "pat": {"why": "3"}})
+    for rows in (mine, yours):
+        write(rows)
+        run("update out")
+    assert column(out, "why") == {"007": "1", "ada": "CHOOSE: 4 OR 2", "blank": "", "pat": "3", "Zoë 学": ""}
+    assert "'ada: why has different entries, so choose one'" in capsys.readouterr().out
+    save(typed(out, {"ada": {"why": "4"}}))
+    run("update out")
+    assert [read_grades(out)["ada"][name] for name in ("why", "status", "to_mark")] == ["4", "ok", ""]
+
+
+def test_a_copied_line_with_another_name_is_nobodys(out, capsys):
+    heading, *rows = typed(out, {})
+    copy = typed(out, {"007": {"student": "paper student", "why": "3"}})[1]
+    save([heading, *rows, copy])
+    run("update out")
+    assert column(out, "why")["007"] == ""
+    assert "'paper student' is no student" in capsys.readouterr().out
 
 
 def test_a_spreadsheet_left_open_undoes_nothing_done_meanwhile(out, capsys):
@@ -189,7 +266,7 @@ def test_a_spreadsheet_left_open_undoes_nothing_done_meanwhile(out, capsys):
     save(second)
     run("update out")
     assert column(out, "why") == {"007": "2", "ada": "5", "blank": "", "pat": "", "Zoë 学": "3"}
-    assert "why of 'Zoë 学' is as it was before its last edit" in capsys.readouterr().out
+    assert "why of 'Zoë 学' stays '3', which this copy lacks" in capsys.readouterr().out
 
 
 def test_an_entry_can_be_cleared_and_made_again(out):
@@ -265,6 +342,35 @@ def test_the_overview_sums_up_the_class(out):
     )
 
 
+def test_the_overview_has_the_mean_that_grade_prints_and_takes_no_praise_for_a_failure(out, capsys):
+    save(typed(out, {"ada": {"why": "4", "why_comment": "Lovely."}, "blank": {"counts": "no"}}))
+    run("grade tiny.md in out")
+    assert "The mean score is 6.3 of 7." in capsys.readouterr().out
+    assert "3 students have a mean of 6.3" in text_of("out/overview.html")
+    assert "Lovely." not in text_of("out/overview.html")
+
+
+def test_the_gradebook_follows_whose_and_holds_back_what_is_in_doubt(out, good, capsys):
+    names = ["leeann_1001_55_tiny", "royben_1002_56_tiny", "wucy_1003_57_tiny", "xudi_1004_58_tiny"]
+    hand_in(Path("canvas"), {f"{name}.ipynb": good for name in names})
+    run("grade tiny.md canvas out")
+    edits = {name: {"why": "1"} for name in names} | {names[1]: {"why": "1", "counts": "no"}}
+    save(typed(out, edits | {"ada": {"why": "5", "whose": names[2]}, "007": {"why": "2", "whose": "Canvas:1005"}}))
+    hand_in(Path("canvas"), {f"{names[0]}.ipynb": good.edit(why="Changed.")})
+    run("grade tiny.md canvas out")
+    table = [["Student", "ID", "Section", "A tiny assignment (77)"], ["    Points Possible", "", "", "12.00"]]
+    people = ["Lee, Ann", "Roy, Ben", "Wu, Cy", "Xu, Di", "Bond, J"]
+    save(table + [[name, str(id), "A", ""] for id, name in enumerate(people, 1001)], "export.csv")
+    capsys.readouterr()
+    run("gradebook out export.csv --unmarked-as-zero")
+    filled = list(csv.reader((out / "canvas-grades.csv").read_text("utf-8-sig").splitlines()))[2:]
+    assert {row[1]: row[-1] for row in filled} == {"1003": "12", "1004": "8", "1005": "9"}
+    said = capsys.readouterr().out
+    assert f"marking page: '{names[0]}'" in said
+    assert f"`counts` is no: '{names[1]}'" in said
+    assert "Sent nothing" not in said
+
+
 def test_the_gradebook_gets_the_totals_of_those_who_are_marked(out, good, capsys):
     hand_in(Path("canvas"), {"leeann_1001_55_tiny.ipynb": good, "royben_LATE_1002_56_tiny.ipynb": good})
     run("grade tiny.md canvas out")
@@ -277,43 +383,7 @@ def test_the_gradebook_gets_the_totals_of_those_who_are_marked(out, good, capsys
     filled = {row[1]: row[-1] for row in csv.reader((out / "canvas-grades.csv").read_text("utf-8-sig").splitlines())}
     assert (float(filled["1001"]), filled.get("1002", ""), filled.get("1003", "")) == (11.5, "", "")
     said = capsys.readouterr().out
-    assert all(name in said for name in ("Wu, Cy", "royben_LATE_1002_56_tiny", "'ada'"))
+    assert all(name in said for name in ("Wu, Cy (canvas:1003)", "'royben_LATE_1002_56_tiny'", "ada: its file"))
     with zipfile.ZipFile(out / "canvas-feedback.zip") as feedback:
         (page,) = map(feedback.read, feedback.namelist())
     assert b"11.5 of 12" in page
-
-
-@pytest.fixture
-def old(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "old"))
-    return Path("graded")
-
-
-OLD_TOTALS = {"007": "10", "ada": "11", "cy": "0", "Zoë": "8.5"}
-
-
-@pytest.mark.parametrize("command", ["update graded", "grade tiny.md submissions graded"])
-def test_a_folder_of_format_1_opens_with_its_marks(old, command):
-    for _ in range(2):
-        run(command)
-        assert column(old, "total") == OLD_TOTALS
-        assert column(old, "status") == dict.fromkeys(OLD_TOTALS, "ok") | {"cy": "unreadable: the file is empty"}
-        assert all(words in text_of("graded/feedback/Zoë.html") for words in ("8.5 of 12", "Zoë's reason."))
-    assert [path.name for path in old.rglob("*edited*")] == ["grades.edited-1.csv"]
-
-
-def test_late_work_joins_a_folder_of_format_1_and_a_changed_answer_is_noticed_there(old):
-    changed = Path("submissions/ada.ipynb").read_bytes().replace(b"Ada's reason.", b"A new reason.")
-    hand_in(Path("late"), {"di.ipynb": changed, "ada.ipynb": changed})
-    run("grade tiny.md late graded")
-    assert column(old, "total") == OLD_TOTALS | {"di": "7"}
-    assert column(old, "status")["ada"] == "why changed after it was marked"
-
-
-def test_students_that_the_release_dropped_come_back_from_its_edited_copies(old):
-    lines = (old / "grades.csv").read_text("utf-8").splitlines(keepends=True)
-    (old / "grades.csv").write_text("".join(line for line in lines if not line.startswith("ada")), "utf-8")
-    (old / "feedback" / "ada.html").unlink()
-    run("update graded")
-    assert column(old, "total") == OLD_TOTALS
-    assert "11 of 12" in text_of("graded/feedback/ada.html")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from bs4 import BeautifulSoup
-from course_support import TINY, Draft, hand_in, read_grades
+from course_support import TINY, Draft, hand_in, read_grades, save, typed
+from playwright.sync_api import expect
 
 from companion.cli import main
 from companion.course.marking.feedback import page_names
@@ -41,6 +42,8 @@ def first_run(tmp_path_factory):
     ]
     hand_in(root / "in", {f"{NAME}.ipynb": hostile, "ada.ipynb": ada, "bo.ipynb": good, "bo (1).ipynb": b""})
     assert main(["course", "grade", *(str(root / name) for name in ("tiny.md", "in", "out"))]) == 0
+    save(typed(root / "out", {"bo (1)": {"whose": "bo"}}), root / "out" / "grades.csv")
+    assert main(["course", "update", str(root / "out")]) == 0
     return root
 
 
@@ -102,7 +105,7 @@ def test_page_names_are_safe_and_distinct():
 
 
 def test_the_server_answers_only_its_own_page(server):
-    entry, path = {"row": 1, "column": "why", "value": "4", "answer": ""}, f"/{server.secret}/entry"
+    entry, path = {"row": 1, "column": "why", "value": "4", "answer": "", "seen": []}, f"/{server.secret}/entry"
     assert server.server_address[0] == "127.0.0.1"
     refused = [
         ask(server, "/"),
@@ -118,6 +121,27 @@ def test_the_server_answers_only_its_own_page(server):
     assert read_grades(Path("out"))["ada"]["why"] == ""
     assert ask(server, path, entry)[0] == 200
     assert read_grades(Path("out"))["ada"]["total"] == "11"
+
+
+def test_a_notice_stays_until_it_is_dismissed(server):
+    def notices(name="state", body=None):
+        return json.loads(ask(server, f"/{server.secret}/{name}", body)[1])["notices"]
+
+    save(typed(Path("out"), {"ada": {"total": "9"}}))
+    ask(server, f"/{server.secret}/overview.html")
+    (notice,) = notices()
+    assert "total is computed" in notice
+    assert notices("dismiss", {"notices": ["another"]}) == [notice]
+    assert notices("dismiss", {"notices": [notice]}) == notices() == []
+
+
+def test_the_page_and_a_spreadsheet_keep_each_others_entries(server):
+    stale = typed(Path("out"), {"ada": {"why_comment": "Too short."}})
+    entry = {"row": 1, "column": "why_comment", "value": "Clear.", "answer": "", "seen": []}
+    ask(server, f"/{server.secret}/entry", entry)
+    save(stale)
+    _, state = ask(server, f"/{server.secret}/entry", entry | {"value": "Very clear.", "seen": ["Clear."]})
+    assert json.loads(state)["rows"]["1"]["entries"] == {"why_comment": ["Too short.", "Very clear."]}
 
 
 @pytest.fixture
@@ -164,14 +188,35 @@ def test_a_spreadsheet_left_open_keeps_marks_made_on_the_page(page):
 
 
 @pytest.mark.site
-def test_a_mark_that_is_not_saved_says_so_and_keeps_the_keyboard(page):
-    page.keyboard.type("50\n")
-    page.get_by_text("Not saved: why must be a number from 0 to 5.").wait_for()
-    page.wait_for_function("() => document.activeElement.value === '50'")
+def test_a_mark_that_is_not_saved_says_so_and_later_keys_reach_the_next_student(page):
+    alerts = page.locator("#alerts")
+    page.keyboard.type("45\n")
+    alerts.get_by_text("Not saved: why must be a number from 0 to 5.").wait_for()
+    page.keyboard.type("3\n2\n1\n")
+    student(page, "bo").get_by_text("Saved.").wait_for()
+    assert [row["why"] for row in read_grades(Path("out")).values()] == ["", "3", "2", ""]
+    alerts.get_by_role("button", name=NAME).click()
     page.route("**/entry", lambda route: route.abort())
     page.keyboard.type("5\n")
-    page.get_by_text("still running?").wait_for()
-    assert {row["why"] for row in read_grades(Path("out")).values()} == {""}
+    alerts.get_by_text("still running?").wait_for()
+    assert read_grades(Path("out"))[f"'{NAME}"]["why"] == ""
+
+
+@pytest.mark.site
+def test_two_tabs_keep_both_entries_until_one_is_chosen(page, browser, server):
+    other = browser.new_page()
+    other.goto(server.url)
+    student(other, "ada").locator(".mark").press_sequentially("2")
+    student(page, "ada").locator(".mark").press_sequentially("4\n1\n")
+    expect(student(other, "bo").locator(".mark")).to_have_value("1", timeout=20_000)
+    student(other, "ada").locator(".mark").press("Enter")
+    other.locator("#alerts").get_by_text("Different entries").wait_for()
+    assert read_grades(Path("out"))["ada"]["why"] == "CHOOSE: 4 OR 2"
+    assert "Saved." not in student(other, "ada").inner_text()
+    student(page, "ada").get_by_role("button", name="4").click()
+    other.locator("#alerts").wait_for(state="hidden")
+    assert student(other, "ada").locator(".mark").input_value() == read_grades(Path("out"))["ada"]["why"] == "4"
+    other.close()
 
 
 @pytest.mark.site

@@ -67,7 +67,7 @@ def senders(place):
 
 def people(place):
     with collect(place, "tiny") as (submissions, _):
-        return {person(submission.student, submission.sender, "tiny") for submission in submissions}
+        return {person(submission.student, submission.sender) for submission in submissions}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_class_in_a_zip_with_canvass_shape_is_not_one_student(download):
 
 
 def test_a_participant_is_not_the_group_with_that_number():
-    assert person("a", Sender("moodle", "12"), "tiny") != person("b", Sender("moodle", "12", "Red"), "tiny")
+    assert person("a", Sender("moodle", "12")) != person("b", Sender("moodle", "12", "Red"))
 
 
 def test_a_download_gives_one_name_for_each_notebook(download):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from statistics import fmean
 from threading import Thread
 from typing import Any
 
@@ -53,6 +54,13 @@ def add_commands(commands: Any) -> None:
     grade.add_argument("--timeout", metavar="SECONDS", type=_positive, help="for each cell or test (default: 60)")
     grade.add_argument("--memory", metavar="GB", type=_positive, help="for each notebook (default: 2)")
     grade.add_argument("--due", metavar="TIME", type=_time, help="the deadline, such as '2027-02-01 17:00'")
+    grade.add_argument(
+        "--student",
+        metavar="WHO",
+        type=str.strip,
+        default="",
+        help="whose a lone file is: the name of their row, a new name, or their ID, such as canvas:1042 or moodle:12",
+    )
     grade.set_defaults(run=_grade)
 
     mark = actions.add_parser(
@@ -137,6 +145,7 @@ def _release(arguments: argparse.Namespace) -> None:
 
 def _grade(arguments: argparse.Namespace) -> None:
     from companion.course.marking.grade import earlier_settings, grade
+    from companion.course.marking.overview import class_marks
     from companion.course.releasing.gradescope import write_autograder
     from companion.course.source.assignment import read_source
 
@@ -147,16 +156,19 @@ def _grade(arguments: argparse.Namespace) -> None:
         limits, seconds=arguments.timeout or limits.seconds, gigabytes=arguments.memory or limits.gigabytes
     )
     try:
-        summary = grade(assignment, arguments.submissions, out, limits, arguments.jobs, arguments.due)
+        summary = grade(
+            assignment, arguments.submissions, out, limits, arguments.jobs, arguments.due, arguments.student
+        )
     except KeyboardInterrupt:
         print("Finished notebooks are saved. Run the same command to resume.", file=sys.stderr)
         raise
     write_autograder(assignment, limits, out / "gradescope.zip")
 
     rows = summary.standings
-    mean = sum(row.score for row in rows) / len(rows)
+    _, is_marked, marks, most = class_marks(rows)
+    mean = f" The mean {'total' if is_marked else 'score'} is {fmean(marks):.1f} of {most:g}." if marks else ""
     earlier = f" ({summary.resumed} from an earlier run)" * bool(summary.resumed)
-    print(f"Graded {len(rows)}{earlier}. The mean score is {mean:.1f} of {assignment.max_score:g}.")
+    print(f"Graded {len(rows)}{earlier}.{mean}")
     print(f"wrote {out / 'grades.csv'}, {out / 'feedback'}, {out / 'overview.html'} and {out / 'gradescope.zip'}")
     if summary.changes:
         print("Scores that changed:", *summary.changes, sep="\n  ")
@@ -174,7 +186,7 @@ def _mark(arguments: argparse.Namespace) -> None:
     from companion.course.marking.server import MarkingServer
 
     with MarkingServer(arguments.out, arguments.port) as server:
-        print(*server.notices, f"Mark at {server.url}", sep="\n")
+        print(*map(_printable, server.notices), f"Mark at {server.url}", sep="\n")
         print("Each entry is saved as you make it. Press Ctrl-C to stop.", flush=True)
         if not arguments.no_browser:
             # A browser in the terminal would not return until it had been answered.
@@ -185,10 +197,11 @@ def _mark(arguments: argparse.Namespace) -> None:
 
 def _update(arguments: argparse.Namespace) -> None:
     from companion.course.marking.update import update
+    from companion.course.record.standing import standings
 
-    rows, notices = update(arguments.out)
+    folder = update(arguments.out)
     print(f"The table and the pages in {arguments.out} are up to date.")
-    _report_marking(arguments.out, rows, notices)
+    _report_marking(arguments.out, standings(folder.record, folder.assignment), folder.record.notices)
 
 
 def _gradebook(arguments: argparse.Namespace) -> None:
@@ -197,19 +210,34 @@ def _gradebook(arguments: argparse.Namespace) -> None:
     summary = write_gradebook(arguments.out, arguments.table, arguments.column, arguments.unmarked_as_zero)
     filled = summary.filled
     print(f"Filled in {filled.filled} for {filled.platform.capitalize()}.")
-    print(*(f"wrote {path}" for path in summary.written), *summary.notices, *filled.notes, sep="\n")
-    _list("Not fully marked, so left as they were", summary.unfinished, most=None)
-    _list("Not found in the table", filled.unmatched, most=None)
-    _list("Sent nothing", filled.absent, most=None)
+    print(*(f"wrote {path}" for path in summary.written), *map(_printable, filled.notes), sep="\n")
+    _tell(arguments.out, summary.notices)
+    for reason, students in summary.held_back.items():
+        _list(f"Held back, because {reason}", students, most=None)
+    for heading, lines in (("Not found in the table", filled.unmatched), ("Sent nothing", filled.absent)):
+        if lines:
+            print(f"{heading}:", *map(_printable, lines), sep="\n  ")
 
 
 def _report_marking(out: Path, rows: list[Any], notices: list[str]) -> None:
-    for notice in notices:
-        print(notice)
+    _tell(out, notices)
     _list("Changed after they were marked", [f"{row.row.student}: {name}" for row in rows for name in row.changed])
     _list("Entries that cannot be used", [f"{row.row.student}: {why}" for row in rows for why in row.faults.values()])
     if waiting := sum(row.counts and bool(row.to_mark) for row in rows):
         print(f"{waiting} still to mark: companion course mark {shlex.quote(str(out))}")
+
+
+def _tell(out: Path, notices: list[str]) -> None:
+    from companion.course.marking.update import dismiss
+
+    if notices:
+        print(*map(_printable, notices), sep="\n", flush=True)
+        dismiss(out, notices)
+
+
+def _printable(text: str) -> str:
+    """It may hold a name that a student chose, which must not pass for a terminal's codes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _list(heading: str, names: list[str], most: int | None = _MOST_LISTED) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 # Of sources and student notebooks.
 FORMAT = 1
-FOLDER_FORMAT = 2
+FOLDER_FORMAT = 3
 # Our entry in a notebook's metadata.
 KEY = "companion"
 

@@ -2,14 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from zipfile import BadZipFile
 
-from bs4 import UnicodeDammit
-
 OTHER_WORKBOOKS = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+# Such as "4/5", "50%" or "March 3", of which a spreadsheet would make a date or a number.
+_MAY_BE_A_VALUE = re.compile(r"[(.$]?\d.{0,24}|[A-Za-z]{3,9}[ /-]\d[\d ,/-]*|true|false", re.IGNORECASE)
 
 
 def read_table(path: Path) -> list[list[str]]:
@@ -18,6 +19,10 @@ def read_table(path: Path) -> list[list[str]]:
         raise ValueError(f"{path} is a kind of workbook that cannot be read. Save it as .xlsx, or as CSV UTF-8.")
     try:
         rows = _in_workbook(path) if path.suffix.lower() == ".xlsx" else _in_text(path)
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is in an encoding that cannot be read. In your spreadsheet, choose Save As and CSV UTF-8."
+        ) from error
     except (BadZipFile, KeyError, csv.Error) as error:
         raise ValueError(f"{path} cannot be read as a table ({error}). Save it again, as CSV UTF-8.") from error
     rows = [row for row in rows if any(cell.strip() for cell in row)]
@@ -33,8 +38,8 @@ def _in_workbook(path: Path) -> list[list[str]]:
 
 
 def _in_text(path: Path) -> list[list[str]]:
-    # Excel writes UTF-8 or UTF-16 with a BOM, or else the Windows code page.
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    # Excel's Unicode Text is a .txt file.
+    text = path.read_bytes().decode("utf-16" if path.suffix.lower() == ".txt" else "utf-8-sig")
     lines = io.StringIO(text, newline="").readlines()
     heading = next((line for line in lines if line.strip()), "")
     # Moodle's worksheet holds whole essays in single cells.
@@ -49,16 +54,24 @@ def as_csv(rows: Iterable[Iterable[str]]) -> str:
     return text.getvalue()
 
 
-def as_text(value: str) -> str:
-    """A spreadsheet would run a value that starts like a formula."""
+def as_text(value: str, is_prose: bool = False) -> str:
+    """A spreadsheet would run a value that starts like a formula, and rewrite prose that looks like a date."""
     value = "".join(" " if character < " " and character != "\n" else character for character in value)
-    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) and as_number(value) is None else value
+    is_formula = value.lstrip().startswith(_FORMULA_STARTS) and as_number(value) is None
+    return f"'{value}" if is_formula or (is_prose and _MAY_BE_A_VALUE.fullmatch(value)) else value
 
 
 def from_text(value: str) -> str:
     """What was given to `as_text`."""
     value = value.replace("\r\n", "\n").strip()
-    return value[1:] if value.startswith("'") and value[1:].lstrip().startswith(_FORMULA_STARTS) else value
+    return value[1:] if value.startswith("'") and as_text(value[1:], is_prose=True) == value else value
+
+
+def is_same(ours: str, theirs: str) -> bool:
+    """Whether a cell is ours after a trip through a spreadsheet, which has its own way to write a number."""
+    if as_number(ours) is not None:
+        return as_number(ours) == as_number(theirs)
+    return theirs in (ours, from_text(as_text(ours)))
 
 
 def as_number(value: str) -> float | None:

@@ -16,13 +16,14 @@ from tqdm import tqdm
 from companion.course._sheets import number
 from companion.course.marking.likeness import Outline, alike, outlines
 from companion.course.marking.update import editing, work_of
+from companion.course.record.columns import Columns
 from companion.course.record.folder import GradingFolder
-from companion.course.record.intake import admit
+from companion.course.record.intake import Arrival, admit
+from companion.course.record.people import owners
 from companion.course.record.rows import Record, Row, digest
 from companion.course.record.standing import NOT_GRADED, Standing, standings
 from companion.course.running.kernel import Limits, run_to_end
 from companion.course.running.scoring import Mark, Result, mark_work, require_full_marks
-from companion.course.sites.names import person
 from companion.course.source.assignment import Assignment
 from companion.course.submissions.answers import Work, find_work, handed_out
 from companion.course.submissions.collecting import Submission, collect
@@ -63,6 +64,7 @@ def grade(
     limits: Limits,
     jobs: int | None = None,
     due: str | None = None,
+    student: str = "",
 ) -> Summary:
     if submissions.resolve() == out.resolve():
         raise ValueError("OUT must not be the SUBMISSIONS folder, which grading never changes. Choose another OUT.")
@@ -71,8 +73,10 @@ def grade(
     with collect(submissions, assignment.name, out) as (files, ignored):
         if not files:
             raise ValueError(f"SUBMISSIONS {submissions} holds no notebook, only {len(ignored)} other files.")
-        arrivals = [(file, _digest_of(file)) for file in files]
-        readers = _readers(draft, admit(draft.record, arrivals))
+        if student and len(files) > 1:
+            raise ValueError(f"--student says whose one file is, but {submissions} holds {len(files)}. Give only that.")
+        arrivals, columns = [Arrival(file, _digest_of(file)) for file in files], Columns(assignment)
+        readers = _readers(draft, admit(draft.record, columns, arrivals, student))
         sources = [*map(draft.source, draft.record.sources), assignment]
         known = {*draft.record.handed_out, *handed_out(sources, _legible(readers))}
         batch = _Batch(assignment, draft, limits, known)
@@ -84,7 +88,7 @@ def grade(
 
     with editing(out, assignment) as folder:
         record, before = folder.record, [row.tested for row in folder.record.rows]
-        admit(record, arrivals)
+        admit(record, columns, arrivals, student)
         folder.adopt(assignment.path.name, assignment.text.encode())
         record.seed, record.limits, record.handed_out = assignment.seed, limits, sorted(known)
         record.due = record.due if due is None else due
@@ -96,8 +100,8 @@ def grade(
         record.alike = _pairs(record, assignment, found)
     changes = [_change(row, old) for row, old in zip(record.rows, before, strict=False) if row.tested != old]
     if kept := sum(bool(row.old_page) and k not in found for k, row in enumerate(record.rows) if not row.notebook):
-        folder.notices.append(f"{kept} keep the points of an earlier release. To regrade them, give their files again.")
-    return Summary(standings(record, assignment), batch.resumed, ignored, changes, folder.notices)
+        record.tell(f"{kept} keep the points of an earlier release. To regrade them, give their files again.")
+    return Summary(standings(record, assignment), batch.resumed, ignored, changes, record.notices)
 
 
 def _digest_of(file: Submission) -> str:
@@ -134,7 +138,7 @@ def _date_old_marks(folder: GradingFolder, row: Row) -> None:
 
 
 def _pairs(record: Record, assignment: Assignment, found: dict[int, _Outcome]) -> list[tuple[int, int, list[str]]]:
-    people = [person(row.student, row.sender, record.assignment) for row in record.rows]
+    people = [owner.key for owner in owners(record, Columns(assignment))]
     pairs = alike(assignment, {k: outcome.outlines for k, outcome in found.items()})
     return [(a, b, how) for a, b, how in pairs if people[a] != people[b]][:_MOST_PAIRS]
 

@@ -7,8 +7,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from companion.course.marking.rendering import render
+from companion.course.record.columns import Columns
 from companion.course.record.rows import Record
-from companion.course.record.standing import Columns, Standing
+from companion.course.record.standing import Standing
 from companion.course.source.assignment import Assignment
 
 _MOST_BARS = 16
@@ -26,25 +27,39 @@ class Success(NamedTuple):
     failures: int
 
 
+class ClassMarks(NamedTuple):
+    """Totals once everyone is marked, and until then the points for the code."""
+
+    # The submissions that count, less those that could not be graded and are still to be marked.
+    graded: list[Standing]
+    is_marked: bool
+    marks: list[float]
+    most: float
+
+
+def class_marks(everyone: list[Standing]) -> ClassMarks:
+    graded = [standing for standing in everyone if standing.counts and (standing.was_graded or not standing.to_mark)]
+    columns = everyone[0].columns
+    if any(standing.to_mark for standing in graded):
+        return ClassMarks(graded, False, [standing.score for standing in graded], columns.max_score)
+    return ClassMarks(graded, True, [standing.total for standing in graded], columns.max_total)
+
+
 def overview_page(assignment: Assignment, record: Record, everyone: list[Standing], pages: list[str]) -> str:
-    columns, counted = Columns(assignment), [standing for standing in everyone if standing.counts]
-    graded = [standing for standing in counted if standing.was_graded or not standing.to_mark]
-    is_marked = not any(standing.to_mark for standing in graded)
-    marks = [standing.total if is_marked else standing.score for standing in graded]
-    most = columns.max_total if is_marked else columns.max_score
+    graded, is_marked, marks, most = class_marks(everyone)
     return render(
         "overview.html",
         assignment=assignment,
         record=record,
         pages=pages,
         everyone=everyone,
-        counted=counted,
+        counted=[standing for standing in everyone if standing.counts],
         is_marked=is_marked,
         marks=marks,
         most=most,
         median=statistics.median(marks or [0]),
         bars=_histogram(marks, most),
-        questions=[_success(name, points, graded) for name, points in columns.most.items()],
+        questions=[_success(name, points, graded) for name, points in Columns(assignment).most.items()],
     )
 
 
@@ -60,7 +75,7 @@ def _success(question: str, most: float, graded: list[Standing]) -> Success:
     for standing in graded:
         if (points := standing.points(question)) is not None and points < most:
             is_blank = standing.row.answers.get(question) == ""
-            message = standing.row.mark(question).message or standing.comment_on(question) or "Not answered." * is_blank
+            message = standing.row.mark(question).message or "Not answered." * is_blank
             if message:
                 failures[_PARTICULARS.sub("", message)].append(message)
     commonest = max(failures.values(), key=len, default=[])

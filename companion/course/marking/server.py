@@ -12,9 +12,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from companion.course.marking.feedback import prompts
 from companion.course.marking.rendering import render
-from companion.course.marking.update import OVERVIEW, editing, pages_of, work_of
+from companion.course.marking.update import OVERVIEW, dismiss, edited_tables, editing, pages_of, update, work_of
+from companion.course.record.columns import Columns
+from companion.course.record.entries import enter
 from companion.course.record.folder import GradingFolder
-from companion.course.record.standing import Columns, Standing, enter, standings
+from companion.course.record.standing import standings
 from companion.course.releasing.key import marking_key
 
 _MOST_BYTES = 100_000
@@ -23,8 +25,8 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; connect
 
 class MarkingServer(ThreadingHTTPServer):
     def __init__(self, out: Path, port: int = 0) -> None:
-        with editing(out) as folder:
-            self.notices = folder.notices
+        folder = update(out)
+        self.notices = folder.record.notices
         self.out, self.secret = out, secrets.token_urlsafe(24)
         # Finding a key may run the solution, so it is done once for each source and seed.
         self.key = cache(lambda source, seed: marking_key(GradingFolder(out).source(source)))
@@ -68,8 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.BAD_REQUEST, "text/plain", str(error))
 
     def _page(self, name: str) -> None:
-        with editing(self.server.out) as folder:
-            pass
+        if name == "state":
+            self._send_state()
+            return
+        folder = update(self.server.out)
         if unquote(name) in (OVERVIEW, *pages_of(folder)):
             self._send(HTTPStatus.OK, "text/html", (folder.out / unquote(name)).read_text("utf-8"))
         elif name:
@@ -82,22 +86,30 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _save(self, name: str) -> None:
         size = int(self.headers.get("Content-Length", 0))
-        if name != "entry" or self.headers.get_content_type() != "application/json" or not 0 < size <= _MOST_BYTES:
-            raise ValueError(f"An entry is JSON of at most {_MOST_BYTES:,} bytes.")
-        request = json.loads(self.rfile.read(size))
-        with editing(self.server.out) as folder:
-            record, columns = folder.record, Columns(folder.assignment)
-            match request:
-                case {"row": int(row), "column": str(column), "value": str(value), "answer": str(answer)} if (
-                    0 <= row < len(record.rows) and column in columns.entered
-                ):
-                    if fault := columns.fault(column, value.strip()):
-                        raise ValueError(f"Not saved: {fault}.")
-                    enter(record, columns, row, column, value.strip(), answer)
-                case _:
-                    raise ValueError("Not saved: there is no such student or column. Load the page again.")
-        state = {standing.number: _state(standing) for standing in standings(record, folder.assignment)}
-        self._send(HTTPStatus.OK, "application/json", json.dumps({"rows": state, "notices": folder.notices}))
+        if self.headers.get_content_type() != "application/json" or not 0 < size <= _MOST_BYTES:
+            raise ValueError(f"an entry is JSON of at most {_MOST_BYTES:,} bytes.")
+        match name, json.loads(self.rfile.read(size)):
+            case "dismiss", {"notices": list(notices)}:
+                dismiss(self.server.out, notices)
+            case "entry", {
+                "row": int(row),
+                "column": str(column),
+                "value": str(value),
+                "answer": str(answer),
+                "seen": list(seen),
+            }:
+                _enter(self.server.out, row, column, value.strip(), [*map(str, seen)], answer)
+            case _:
+                raise ValueError("that is no entry. Load the page again.")
+        self._send_state()
+
+    def _send_state(self) -> None:
+        """Every open tab asks for it every few seconds, so it writes nothing unless a spreadsheet has been saved."""
+        with GradingFolder.lock(self.server.out):
+            folder = GradingFolder(self.server.out)
+        if edited_tables(folder):
+            folder = update(self.server.out)
+        self._send(HTTPStatus.OK, "application/json", json.dumps(_state(folder)))
 
     def _send(self, status: HTTPStatus, kind: str, text: str, scripts: str = "") -> None:
         body = text.encode("utf-8", "replace")
@@ -109,6 +121,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
         self.wfile.write(body)
+
+
+def _enter(out: Path, row: int, column: str, value: str, seen: list[str], answer: str) -> None:
+    with editing(out) as folder:
+        record, columns = folder.record, Columns(folder.assignment)
+        if not (0 <= row < len(record.rows) and column in columns.entered):
+            raise ValueError("there is no such student or column. Load the page again.")
+        if fault := columns.fault(column, value):
+            raise ValueError(f"{fault}.")
+        enter(record, columns, row, column, value, seen, answer)
 
 
 def _marking_page(folder: GradingFolder, question: str | None, key: dict[str, str], nonce: str) -> str:
@@ -129,13 +151,23 @@ def _marking_page(folder: GradingFolder, question: str | None, key: dict[str, st
         after_experiment=[cell.id for cell in assignment.cells[len(early) :] or early],
         everyone=everyone,
         work_of=lambda standing: work_of(folder, standing.row),
-        state={standing.number: _state(standing) for standing in everyone},
+        state=_state(folder),
         pages=pages_of(folder),
-        notices=folder.notices,
         nonce=nonce,
     )
 
 
-def _state(standing: Standing) -> dict[str, Any]:
-    total = round(standing.total, 6)
-    return {"total": total, "counts": standing.counts, "toMark": standing.to_mark, "changed": standing.changed}
+def _state(folder: GradingFolder) -> dict[str, Any]:
+    """What the page shows that may change while it is open."""
+    rows = {
+        each.number: {
+            "total": round(each.total, 6),
+            "counts": each.counts,
+            "toMark": each.to_mark,
+            "changed": each.changed,
+            "answers": each.row.answers,
+            "entries": {column: entries for column in each.columns.entered if (entries := each.row.entries(column))},
+        }
+        for each in standings(folder.record, folder.assignment)
+    }
+    return {"rows": rows, "notices": folder.record.notices}

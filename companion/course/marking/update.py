@@ -1,21 +1,24 @@
 """Changing a grading folder: take in its spreadsheet, make the change, and rewrite what that outdates."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from companion.course._sheets import OTHER_WORKBOOKS
 from companion.course.marking.feedback import feedback_page, page_names, with_marks
 from companion.course.marking.overview import overview_page
+from companion.course.record.columns import Columns
+from companion.course.record.edits import take_edits
 from companion.course.record.folder import GradingFolder
 from companion.course.record.rows import Row, digest
-from companion.course.record.standing import Columns, Standing, standings
-from companion.course.record.table import COPIES, TABLE, grades_csv, line_of, read_lines, take_edits
+from companion.course.record.standing import Standing, standings
+from companion.course.record.table import COPIES, TABLE, grades_csv, line_of, read_lines
 from companion.course.source.assignment import Assignment
 from companion.course.submissions.answers import Work, find_work
 from companion.course.submissions.reading import read_notebook
 
 OVERVIEW = "overview.html"
+_MOST_REMARKS = 10
 
 
 @contextmanager
@@ -32,11 +35,23 @@ def editing(out: Path, assignment: Assignment | None = None) -> Iterator[Grading
         _write_outputs(folder)
 
 
-def update(out: Path) -> tuple[list[Standing], list[str]]:
-    """Where the class stands, and what the instructor should be told."""
+def update(out: Path) -> GradingFolder:
     with editing(out) as folder:
-        pass
-    return standings(folder.record, folder.assignment), folder.notices
+        return folder
+
+
+def dismiss(out: Path, notices: Collection[str]) -> None:
+    """Call it once the instructor has seen them."""
+    with GradingFolder.lock(out):
+        folder = GradingFolder(out)
+        folder.record.notices = [notice for notice in folder.record.notices if notice not in notices]
+        folder.save()
+
+
+def edited_tables(folder: GradingFolder) -> list[Path]:
+    """The oldest first."""
+    edited = [folder.out / name for name in (TABLE, *COPIES) if folder.is_edited(name)]
+    return sorted(edited, key=lambda path: path.stat().st_mtime)
 
 
 def work_of(folder: GradingFolder, row: Row) -> Work:
@@ -51,19 +66,18 @@ def pages_of(folder: GradingFolder) -> list[str]:
 
 
 def _take_spreadsheets(folder: GradingFolder) -> None:
-    record, assignment = folder.record, folder.assignment
-    edited = [folder.out / name for name in (TABLE, *COPIES) if folder.is_edited(name)]
-    for path in sorted(edited, key=lambda path: path.stat().st_mtime):
+    record, assignment, columns = folder.record, folder.assignment, Columns(folder.assignment)
+    for path in edited_tables(folder):
         data = path.read_bytes()
-        left = take_edits(record, standings(record, assignment), Columns(assignment), path.name, read_lines(path))
+        remarks = take_edits(record, standings(record, assignment), columns, path.name, read_lines(path, columns))
         folder.keep(f"tables/{digest(data)[:16]}{path.suffix}", data)
         record.files[path.name] = digest(data)
-        if left:
+        if remarks:
             kept = f" Your version is kept as {folder.set_aside(TABLE)}." if path.name == TABLE else ""
-            more = f"; and {len(left) - 5} more" * (len(left) > 5)
-            folder.notices.append(f"Not taken from {path}: {'; '.join(left[:5])}{more}.{kept}")
+            more = f"; and {len(remarks) - _MOST_REMARKS} more" * (len(remarks) > _MOST_REMARKS)
+            record.tell(f"Not taken from {path}: {'; '.join(remarks[:_MOST_REMARKS])}{more}.{kept}")
     for path in filter(Path.exists, map((folder.out / TABLE).with_suffix, OTHER_WORKBOOKS)):
-        folder.notices.append(f"{path} cannot be read. Save it as grades.xlsx, or over {TABLE}.")
+        record.tell(f"{path} cannot be read. Save it as grades.xlsx, or over {TABLE}.")
 
 
 def _write_outputs(folder: GradingFolder) -> None:
@@ -76,9 +90,7 @@ def _write_outputs(folder: GradingFolder) -> None:
         try:
             folder.write(TABLE, table)
         except PermissionError:
-            folder.notices.append(
-                f"{TABLE} is open elsewhere, so it is out of date. Your edits to it will still count."
-            )
+            record.tell(f"{TABLE} is open elsewhere, so it is out of date. Your edits to it will still count.")
         for standing in everyone:
             row, page = standing.row, pages[standing.number]
             state = digest(repr((record.sources[-1], record.seed, row, line_of(standing))))

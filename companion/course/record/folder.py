@@ -11,7 +11,8 @@ from filelock import FileLock
 
 from companion.course._files import require_folder, write_whole
 from companion.course._formats import FOLDER_FORMAT, require_known
-from companion.course.record import format_1
+from companion.course.record import format_1, format_2
+from companion.course.record.columns import Columns
 from companion.course.record.rows import Record, digest, record_from, result_from
 from companion.course.running.scoring import Result
 from companion.course.source.assignment import Assignment, read_source
@@ -23,8 +24,6 @@ class GradingFolder:
     def __init__(self, out: Path, assignment: Assignment | None = None) -> None:
         require_folder(out)
         self.out, self._inner = out, out / ".grading"
-        # What the instructor should be told.
-        self.notices: list[str] = []
         self._unsaved: dict[str, bytes] = {}
         self._assignment = assignment
         path = self._inner / "record.json"
@@ -89,7 +88,7 @@ class GradingFolder:
         """Write one of the outputs. A version that someone has edited is kept beside it."""
         path, data = self.out / name, content.encode("utf-8", "replace") if isinstance(content, str) else content
         if self.is_edited(name) and path.read_bytes() != data:
-            self.notices.append(f"Your edited copy is kept as {self.set_aside(name)}.")
+            self.record.tell(f"Your edited copy is kept as {self.set_aside(name)}.")
         write_whole(path, data)
         self.record.files[name] = digest(data)
 
@@ -110,12 +109,17 @@ class GradingFolder:
         if self._assignment and stored.get("assignment") != self._assignment.name:
             raise ValueError(f"OUT {self.out} holds the grades of {stored.get('assignment')!r}. Choose another OUT.")
         try:
-            if stored.get("format") == FOLDER_FORMAT:
-                return record_from(stored)
-            self.record = Record(stored["assignment"], files=dict(stored["files"]))
+            version = stored.get("format", 1)
+            if version == 1:
+                self.record = Record(stored["assignment"], files=dict(stored["files"]))
+            else:
+                self.record = record_from(stored | {"format": FOLDER_FORMAT})
         except (KeyError, TypeError):
             raise damaged from None
-        self._add_format_1()
+        if version == 1:
+            self._add_format_1()
+        elif version == 2:
+            format_2.upgrade(self.record, Columns(self.assignment))
         return self.record
 
     def _add_format_1(self) -> None:

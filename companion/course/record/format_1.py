@@ -11,10 +11,13 @@ from pathlib import Path
 
 from bs4 import BeautifulSoup
 
-from companion.course._sheets import as_number
+from companion.course._sheets import as_number, is_same
+from companion.course.record.columns import Columns
+from companion.course.record.edits import take_edits
+from companion.course.record.format_2 import keep_attempts
 from companion.course.record.rows import Record, Row, digest
-from companion.course.record.standing import Columns, standings
-from companion.course.record.table import TABLE, Line, is_same, read_lines, take_edits
+from companion.course.record.standing import standings
+from companion.course.record.table import TABLE, Line, read_lines
 from companion.course.running.kernel import Limits
 from companion.course.running.scoring import Mark, Result
 from companion.course.sites.names import sender_of
@@ -44,16 +47,22 @@ def add_old_rows(out: Path, record: Record, assignment: Assignment) -> dict[str,
     record.rows.sort(key=lambda row: row.student.casefold())
 
     copies = sorted(out.glob("grades.edited-*.csv"), key=lambda path: (len(path.name), path.name))
-    tables = {path.name: read_lines(path) for path in (*copies, out / TABLE) if path.is_file()}
+    tables = {path.name: read_lines(path, columns) for path in (*copies, out / TABLE) if path.is_file()}
     for lines in reversed(tables.values()):
         for line in lines:
             is_known = any(is_same(row.student, line["student"]) for row in record.rows)
             if not is_known and line.get("status") and as_number(line.get("max_score", "")) is not None:
                 record.rows.append(_row_in(line, columns))
-    # The table itself is read next, as any edited table is. Its marks are the newest.
-    for name in (path.name for path in copies):
-        lines = [_typed_part(line, columns) for line in tables[name]]
+    keep_attempts(record, columns)
+    typed = {path.name: [_typed_part(line, columns) for line in tables[path.name]] for path in copies}
+    if TABLE in tables and digest((out / TABLE).read_bytes()) != record.files.get(TABLE):
+        typed[TABLE] = tables[TABLE]
+    for name, lines in typed.items():
         take_edits(record, standings(record, assignment), columns, name, lines)
+        # Each table was written after the one before had been set aside, so its mark is the one that counts.
+        for row in record.rows:
+            row.typed |= {column: rivals[-1] for column, rivals in row.rivals.items()}
+            row.rivals = {}
     return pages
 
 

@@ -1,50 +1,95 @@
-"""Giving each file that arrives its row: the one that it had in an earlier run, or a new one."""
+"""Giving each file that arrives its row: the one that it had in an earlier run, or a new one.
 
+A name alone proves nothing, since any student may send `late.ipynb`.
+"""
+
+from collections import Counter
 from itertools import count
+from typing import NamedTuple
 
+from companion.course.record.columns import Columns
+from companion.course.record.entries import enter
+from companion.course.record.people import site_id
 from companion.course.record.rows import Record, Row
 from companion.course.sites.names import is_our_name
 from companion.course.submissions.collecting import Submission
 
 
-def admit(record: Record, arrivals: list[tuple[Submission, str]]) -> dict[int, Submission]:
-    """Each arrival comes with its file's digest. Returns them by the numbers of their rows."""
-    run, placed = 1 + max((row.run for row in record.rows), default=0), {}
+class Arrival(NamedTuple):
+    submission: Submission
+    # It is empty if there is no notebook.
+    digest: str
+
+
+def admit(record: Record, columns: Columns, arrivals: list[Arrival], whose: str = "") -> dict[int, Submission]:
+    """Returns the submissions by the numbers of their rows. `whose` is the student who sent a lone one."""
+    run = 1 + max((row.run for row in record.rows), default=0)
+    placed = _place(record, columns, arrivals, whose)
+    for arrival in [arrival for arrival in arrivals if arrival not in placed.values()]:
+        name = whose if whose and not site_id(whose) else arrival.submission.student
+        placed[len(record.rows)] = arrival
+        record.rows.append(Row(_unused(record, name), "", arrival.submission.sender, run))
+        if record.rows[-1].student != name and not whose:
+            record.tell(
+                f"{arrival.submission.path!r} is not known to be from the sender of the row {name!r}, so it has the "
+                f"new row {record.rows[-1].student!r}. If it is, type {name!r} into that row's {columns.whose} column."
+            )
+    for number, (submission, digest) in placed.items():
+        row = record.rows[number]
+        row.path, row.notebook = submission.path, digest
+        if submission.sender.platform and not (submission.sender.is_doubtful and row.sender.platform):
+            row.sender = submission.sender
+        if whose:
+            enter(record, columns, number, columns.whose, whose, row.entries(columns.whose))
+    return {number: arrival.submission for number, arrival in placed.items()}
+
+
+def _place(record: Record, columns: Columns, arrivals: list[Arrival], whose: str) -> dict[int, Arrival]:
+    """The arrivals that have a row already."""
+    known = {(arrival.submission.path, arrival.digest) for arrival in arrivals}
+    unchanged = Counter(row.run for row in record.rows if (row.path, row.notebook) in known)
+
+    def is_its_file(row: Row, submission: Submission, digest: str) -> bool:
+        return row.notebook == digest != "" and (row.student == submission.student or row.path == submission.path)
+
+    def is_its_file_moved(row: Row, submission: Submission, digest: str) -> bool:
+        is_anyones = is_our_name(submission.student, record.assignment) and not submission.sender.platform
+        return row.notebook == digest != "" and _ends_alike(row.path, submission.path) and not is_anyones
+
+    def is_its_new_version(row: Row, submission: Submission, digest: str) -> bool:
+        # Within one class's folder a name is one student's, and the files that have not changed identify the folder.
+        is_with_its_class = unchanged[row.run] > ((row.path, row.notebook) in known)
+        # Canvas never gives two files one name, but other files may have the shape of its names.
+        is_signed = submission.sender.platform not in ("", "canvas") and row.sender.id == submission.sender.id
+        # Format 1 kept nothing else to know a file by.
+        is_of_format_1 = bool(row.old_page) and not row.notebook
+        is_named = row.student == submission.student or row.path == submission.path
+        return not whose and is_named and (is_with_its_class or is_signed or is_of_format_1)
+
+    def may_be_its(row: Row, submission: Submission) -> bool:
+        ids = {sender.id for sender in (row.sender, submission.sender) if sender.platform}
+        return len(ids) < 2 and (not whose or row.typed.get(columns.whose, whose) == whose)
+
+    placed: dict[int, Arrival] = {}
     waiting = list(arrivals)
     # The surest signs go first, so that a weaker one cannot take another file's row.
-    for is_its_row in (_has_its_name, _has_its_path, _is_its_file):
+    for is_its_row in (is_its_file, is_its_file_moved, is_its_new_version):
         for arrival in list(waiting):
-            rows = (k for k, row in enumerate(record.rows) if k not in placed and is_its_row(record, row, *arrival))
-            if (number := next(rows, None)) is not None:
-                placed[number] = arrival
-                waiting.remove(arrival)
-    for submission, file in waiting:
-        taken = {row.student for row in record.rows}
-        names = (submission.student + f" ({copy})" * (copy > 1) for copy in count(1))
-        placed[len(record.rows)] = submission, file
-        record.rows.append(Row(next(name for name in names if name not in taken), "", submission.sender, run))
-    for number, (submission, file) in placed.items():
-        row = record.rows[number]
-        row.path, row.notebook = submission.path, file
-        if submission.sender.platform:
-            row.sender = submission.sender
-    return {number: submission for number, (submission, _) in placed.items()}
+            for number, row in enumerate(record.rows):
+                if number not in placed and is_its_row(row, *arrival) and may_be_its(row, arrival.submission):
+                    placed[number] = arrival
+                    waiting.remove(arrival)
+                    break
+    return placed
 
 
-def _says_who(record: Record, submission: Submission) -> bool:
-    """A lone file that still has the name it was handed out with could be anyone's."""
-    return not is_our_name(submission.student, record.assignment) and submission.student != "unnamed"
+def _ends_alike(*paths: str) -> bool:
+    """A path leaves out SUBMISSIONS itself, so it is shorter when a file comes alone."""
+    shorter, longer = sorted((f"/{path}" for path in paths), key=len)
+    return longer.endswith(shorter)
 
 
-def _has_its_name(record: Record, row: Row, submission: Submission, file: str) -> bool:
-    return row.student == submission.student and (_says_who(record, submission) or row.notebook in ("", file))
-
-
-def _has_its_path(record: Record, row: Row, submission: Submission, file: str) -> bool:
-    """A name leaves out the folders that all files share, so it may differ when a file comes alone."""
-    return row.path == submission.path and (_says_who(record, submission) or row.notebook == file)
-
-
-def _is_its_file(record: Record, row: Row, submission: Submission, file: str) -> bool:
-    shorter, longer = sorted((f"/{row.path}", f"/{submission.path}"), key=len)
-    return longer.endswith(shorter) and row.notebook == file != "" and _says_who(record, submission)
+def _unused(record: Record, name: str) -> str:
+    taken = {row.student for row in record.rows}
+    names = (name + f" ({copy})" * (copy > 1) for copy in count(1))
+    return next(name for name in names if name not in taken)

@@ -34,6 +34,13 @@ class Row:
     # All that the instructor has entered, as typed, by column; and the answers that the marks were given for.
     typed: dict[str, str] = field(default_factory=dict)
     marked_on: dict[str, str] = field(default_factory=dict)
+    # Entries whose markers had not seen the one in `typed`, by column. They wait for someone to choose.
+    rivals: dict[str, list[str]] = field(default_factory=dict)
+
+    def entries(self, column: str) -> list[str]:
+        if column in self.typed or column in self.rivals:
+            return [self.typed.get(column, ""), *self.rivals.get(column, [])]
+        return []
 
     def mark(self, question: str) -> Mark:
         return next((mark for mark in self.result.marks if mark.question == question), Mark(question, 0.0))
@@ -61,6 +68,12 @@ class Record:
     drawn_from: dict[str, str] = field(default_factory=dict)
     # The cells of every version of a line of the table, by its tag, to tell an edit from a stale copy.
     lines: dict[str, dict[str, str]] = field(default_factory=dict)
+    # What the instructor should know, until they have seen it.
+    notices: list[str] = field(default_factory=list)
+
+    def tell(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
 
 
 def record_from(stored: dict[str, Any]) -> Record:

@@ -25,6 +25,8 @@ class Entry:
     total: float | None
     comment: str
     page: bytes
+    # Work that does not count shows only that its author sent something.
+    counts: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,12 @@ def fill(
     grades, pages, filled = [], {}, 0
     # Those to whom each remark applies.
     remarks: dict[str, list[object]] = defaultdict(list)
-    for person in filter(claims.__contains__, roster.people):
-        entry, *rivals = claims[person]
+    for person in roster.people:
+        if not (counted := [entry for entry in claims.get(person, []) if entry.counts]):
+            continue
+        entry, *rivals = counted
         if rivals:
-            students = " and ".join(each.student for each in claims[person])
+            students = " and ".join(each.student for each in counted)
             remarks[_RIVALS].append(f"{person} has {students}")
         elif person.barred:
             remarks[f"No grade, since they are {person.barred}"].append(person)
@@ -109,7 +113,7 @@ def _match(roster: Roster, entries: Sequence[Entry]) -> tuple[dict[Person, list[
         except Unmatched as reason:
             reasons.append((entry, f"{entry.student}: {reason}"))
     if claims:
-        return claims, [f"{reason}. {mend}." for _, reason in reasons]
+        return claims, [f"{reason}. {mend}." for entry, reason in reasons if entry.counts]
     ours = {entry.sender: reason for entry, reason in reasons if entry.sender.platform == roster.platform}
     if not ours:
         cause = f"No file has the name that {site} gives it. Download the submissions from {site}, and grade that zip"

@@ -67,7 +67,7 @@ def doubted(senders: Iterable[Sender]) -> set[Sender]:
     return named - sound if len({sender.name for sender in sound}) > 1 else named
 
 
-def person(student: str, sender: Sender, assignment: str) -> str:
+def person(student: str, sender: Sender) -> str:
     """A key that is equal just for one student's attempts. In doubt they are two students, so that both get a mark."""
     if not sender.platform or sender.is_doubtful:
         return ":" + _ATTEMPT.sub("", student)

@@ -163,13 +163,13 @@ def _without_notebooks(
     others: list[File], notebooks: list[File], origins: dict[File, tuple[Sender, str]], assignment: str
 ) -> list[tuple[str, list[File]]]:
     """The name and the files of each student who sent no notebook."""
-    senders = {person(name, sender, assignment) for sender, name in map(origins.__getitem__, notebooks)}
+    senders = {person(name, sender) for sender, name in map(origins.__getitem__, notebooks)}
     layout = _Layout([notebook.path for notebook in notebooks], [file.path for file in others], assignment)
     students: dict[str, tuple[str, list[File]]] = {}
     for file in others:
         sender, name = origins[file]
         name = name if sender.platform else layout.stranger(file.path)
-        if name and (key := person(name, sender, assignment)) not in senders:
+        if name and (key := person(name, sender)) not in senders:
             students.setdefault(key, (name, []))[1].append(file)
     return list(students.values())
 
@@ -196,7 +196,7 @@ class _Layout:
         folder = max(self._root, *filter(self._entries.__contains__, _folders(path)), "", key=len)
         entries = self._entries.get(folder, set())
         # With two students' notebooks in it, it is a section's.
-        students = {person(folder + entry, Sender(), self._assignment) for entry in entries}
+        students = {person(folder + entry, Sender()) for entry in entries}
         is_ours = any(is_our_name(entry, self._assignment) for entry in entries)
         is_a_students = len(students) == 1 and (folder != self._root or is_ours)
         name, is_folder, _ = path[len(folder) :].partition("/")
