@@ -53,6 +53,12 @@ def pytest_collect_file(file_path, parent):
     return [Notebook.from_parent(parent, path=file_path) if isinstance(each, IPyNbFile) else each for each in found]
 
 
+def pytest_runtest_setup(item):
+    # The newest JAX often breaks Flax NNX for a while, and this page is one doctest.
+    if item.path.name == "own-model.md":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     yield

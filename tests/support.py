@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import jax.monitoring
 import jax.numpy as jnp
+import pytest
 
 from companion import network
 
@@ -30,3 +31,8 @@ def disguised(name):
 
     assert not network.profile_of(hidden).has_closed_form
     return hidden
+
+
+def import_nnx():
+    """Flax NNX uses JAX's internals, so the newest JAX often breaks it for a while."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -95,6 +95,14 @@ def test_a_published_notebook_runs(path, published, tmp_path):
     assert [output.text for output in found if "Warning" in output.get("text", "")] == []
 
 
+@pytest.mark.skipif(bool(CHOSEN), reason="only some notebooks were chosen")
+def test_the_guide_to_ones_own_model_runs_after_its_pip_line(colab, tmp_path):
+    page = ROOT / "book" / "own-model.md"
+    packages = re.findall(r"^%pip install (.+)", page.read_text("utf-8"), re.MULTILINE)[0].split()
+    run(BIN / "python", "-m", "pip", "install", write_wheel(tmp_path), *packages, cwd=tmp_path)
+    run(BIN / "python", "-m", "doctest", "-o", "ELLIPSIS", "-o", "NORMALIZE_WHITESPACE", page, cwd=tmp_path)
+
+
 def write_notebook(path, *sources):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell(source) for source in (setup_source(ROOT), *sources)]

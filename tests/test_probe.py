@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from support import compilations
+from support import compilations, import_nnx
 
 from companion import MLP, AccuracyWarning, criticality, flow
 
@@ -105,18 +104,19 @@ def test_a_cnn_in_linen(key, gain, fault):
     assert found.faults[0].startswith(fault) if fault else found.healthy, found
 
 
-class Residual(nnx.Module):
-    def __init__(self, normalised, rngs):
-        self.norm = nnx.BatchNorm(16, rngs=rngs) if normalised else None
-        self.conv = nnx.Conv(16, 16, (3, 3), kernel_init=scaled(2.0), rngs=rngs)
-
-    def __call__(self, z):
-        return z + self.conv(nnx.relu(self.norm(z) if self.norm else z))
-
-
 @few_networks_matter
 @pytest.mark.parametrize("normalised", [True, False])
 def test_a_resnet_in_nnx(key, normalised):
+    nnx = import_nnx()
+
+    class Residual(nnx.Module):
+        def __init__(self, normalised, rngs):
+            self.norm = nnx.BatchNorm(16, rngs=rngs) if normalised else None
+            self.conv = nnx.Conv(16, 16, (3, 3), kernel_init=scaled(2.0), rngs=rngs)
+
+        def __call__(self, z):
+            return z + self.conv(nnx.relu(self.norm(z) if self.norm else z))
+
     def init(key):
         rngs = nnx.Rngs(key)
         return nnx.Sequential(nnx.Conv(1, 16, (3, 3), rngs=rngs), *(Residual(normalised, rngs) for _ in range(10)))

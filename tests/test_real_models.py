@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.flatten_util import ravel_pytree
+from support import import_nnx
 
 from companion import MLP, metrics
 
@@ -36,13 +36,20 @@ class CNN(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.3, deterministic=not train)(z).reshape(len(X), -1))
 
 
-class NNXCNN(nnx.Module):
-    def __init__(self, rngs):
-        self.conv, self.norm = nnx.Conv(1, 2, (3, 3), rngs=rngs), nnx.BatchNorm(2, rngs=rngs)
-        self.drop, self.head = nnx.Dropout(0.3, rngs=rngs), nnx.Linear(32, 3, rngs=rngs)
+def cnn_in_nnx():
+    nnx = import_nnx()
 
-    def __call__(self, X):
-        return self.head(self.drop(jnp.tanh(self.norm(self.conv(X)))).reshape(len(X), -1))
+    class NNXCNN(nnx.Module):
+        def __init__(self, rngs):
+            self.conv, self.norm = nnx.Conv(1, 2, (3, 3), rngs=rngs), nnx.BatchNorm(2, rngs=rngs)
+            self.drop, self.head = nnx.Dropout(0.3, rngs=rngs), nnx.Linear(32, 3, rngs=rngs)
+
+        def __call__(self, X):
+            return self.head(self.drop(jnp.tanh(self.norm(self.conv(X)))).reshape(len(X), -1))
+
+    whole = nnx.jit(lambda: NNXCNN(nnx.Rngs(0)))()
+    whole.eval()
+    return nnx, whole
 
 
 @functools.cache
@@ -60,8 +67,7 @@ def model(name):
         f, X = (CNN().apply, IMAGES) if name == "linen" else (training, (IMAGES, KEY))
         return f, variables, X, variables["params"], lambda part: {**variables, "params": part}
     if name == "nnx":
-        whole = nnx.jit(lambda: NNXCNN(nnx.Rngs(0)))()
-        whole.eval()
+        nnx, whole = cnn_in_nnx()
         graph, part, rest = nnx.split(whole, nnx.Param, ...)
 
         def f(state, X):
@@ -203,8 +209,7 @@ def test_natural_gradient_leaves_running_statistics_alone():
 @in_full_precision
 def test_natural_gradient_in_nnxs_own_optimizer():
     _, _, X, part, _ = model("nnx")
-    whole = nnx.jit(lambda: NNXCNN(nnx.Rngs(0)))()
-    whole.eval()
+    nnx, whole = cnn_in_nnx()
     graph, _, rest = nnx.split(whole, nnx.Param, ...)
     natural = metrics.natural_gradient(lambda params, X: nnx.merge(graph, params, rest, copy=True)(X), **OPTIONS)
 

@@ -18,8 +18,8 @@ jobs:
         with:
           python-version: "3.13"
       - run: make .venv/.installed
-      - run: .venv/bin/python -m pip install --upgrade jax jaxlib optax flax
-      - run: make book test
+      - run: .venv/bin/python -m pip install --upgrade jax jaxlib numpy scipy optax flax equinox
+      - run: make book test QUICK=0
 
   colab:
     runs-on: ubuntu-latest
