@@ -2,7 +2,10 @@
 
 import ast
 import base64
+import contextlib
 import csv
+import functools
+import inspect
 import io
 import os
 import re
@@ -23,9 +26,11 @@ from wrong_answers import MISTAKES, MORE_MISTAKES, with_mistake, wrong_answers
 
 from companion import MLP, flow
 from companion.cli import main
+from companion.course.marking.typeset import typeset
 from companion.course.releasing import book
 from companion.course.releasing import key as keys
 from companion.course.releasing.notebooks import expected_figures
+from companion.course.running.solution import QUOTED
 from companion.course.source.assignment import read_source
 from companion.course.submissions.reading import read_notebook
 
@@ -34,6 +39,7 @@ each_assignment = pytest.mark.parametrize("name", MISTAKES)
 SEED = 482915736
 
 
+@functools.cache
 def load(name, seed=0):
     return read_source(ROOT / "assignments" / f"{name}.md", seed)
 
@@ -56,15 +62,15 @@ def run():
 
 @pytest.fixture
 def verdict(run, monkeypatch):
-    """What a grader's test says of a function at SEED, which is nothing if it passes."""
+    """What a grader's test, or a part of it, says of a function at SEED, which is nothing if it passes."""
     monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")
     monkeypatch.setenv("COMPANION_SEED", str(SEED))
 
-    def verdict(question, namespace, function):
+    def verdict(question, namespace, function, part=None):
         try:
-            run([question.tests[0].source], {**namespace, question.name: function})
-        except (AssertionError, IndexError) as error:
-            return str(error)
+            run([part or question.tests[0].source], {**namespace, question.name: function})
+        except (AssertionError, IndexError, ValueError) as error:
+            return f"{type(error).__name__}: {error}"
         return ""
 
     return verdict
@@ -111,28 +117,34 @@ def test_a_blank_notebook_gives_nothing_away_and_runs_to_its_end(name, run, caps
     assert "The experiment has to wait" in printed.out
 
 
-@each_assignment
-def test_the_solution_gets_all_the_points_and_blank_and_wrong_answers_none(name, tmp_path):
-    assignment, release, out = load(name), tmp_path / "release", tmp_path / "out"
-    assert main(["course", "release", str(assignment.path), str(release)]) == 0
-    files = {
-        "solution.ipynb": (release / "instructor" / f"{name}-solution.ipynb").read_bytes(),
-        "blank.ipynb": (release / "student" / f"{name}.ipynb").read_bytes(),
-        # A lost question is replaced by its solution, so this tests each mistake alone.
-        "wrong.ipynb": Draft.solved(assignment).edit(**wrong_answers(assignment)),
-    }
-    assert main(["course", "grade", str(assignment.path), str(hand_in(tmp_path / "in", files)), str(out)]) == 0
-    assert {student: (row["score"], row["max_score"], row["status"]) for student, row in read_grades(out).items()} == {
-        "solution": ("20", "20", "ok"),
-        "blank": ("0", "20", "unanswered: all"),
-        "wrong": ("0", "20", "ok"),
-    }
+def size_for_a_tenth(gaussian):
+    """From the cumulants of uv in closed form. The first-order error is 10% where the skewness is 1/43.775."""
+    square, rho = float(gaussian.numbers["MEAN"]) ** 2, float(gaussian.numbers["RHO"])
+    second, third = 1 + rho**2 + 2 * square * (1 + rho), 2 * rho * (3 + rho**2) + 6 * square * (1 + rho) ** 2
+    return (43.775 * third / second**1.5) ** 2
 
-    key = [cell.source for cell in read_notebook(files["solution.ipynb"]).cells if cell.grade_id == "interpretation"]
+
+def graded(assignment, files, folder):
+    out = folder / "out"
+    assert main(["course", "grade", str(assignment.path), str(hand_in(folder / "in", files)), str(out)]) == 0
+    return {student: (row["score"], row["max_score"], row["status"]) for student, row in read_grades(out).items()}
+
+
+@each_assignment
+def test_the_released_solution_gets_all_the_points(name, tmp_path):
+    assignment, release = load(name), tmp_path / "release"
+    assert main(["course", "release", str(assignment.path), str(release)]) == 0
+    solution = (release / "instructor" / f"{name}-solution.ipynb").read_bytes()
+    blank = (release / "student" / f"{name}.ipynb").read_bytes()
+    assert graded(assignment, {"solution.ipynb": solution}, tmp_path) == {"solution": ("20", "20", "ok")}
+
+    key = [cell.source for cell in read_notebook(solution).cells if cell.grade_id == "interpretation"]
     assert re.fullmatch(re.sub(r"\\\{eval\\\}`[^`]+`", "-?[0-9][0-9,.]*", re.escape(assignment.cells[-2].source)), *key)
+    if name == "gaussian":
+        assert f"near\n{round(size_for_a_tenth(assignment), -1):,.0f}, far above" in key[0]
 
     (committed,) = expected_figures(assignment)
-    (drawn,) = (picture for cell in read_notebook(files["blank.ipynb"]).cells for picture in cell.pictures)
+    (drawn,) = (picture for cell in read_notebook(blank).cells for picture in cell.pictures)
     pictures = committed, io.BytesIO(base64.b64decode(drawn.split(",")[1]))
     old, new = (np.asarray(Image.open(picture).convert("L"), float) for picture in pictures)
     # Machines smooth edges a little differently. A curve that moves changes whole pixels.
@@ -140,14 +152,58 @@ def test_the_solution_gets_all_the_points_and_blank_and_wrong_answers_none(name,
     assert np.mean(abs(old - new) > 64) < 1e-3, "Run python -m companion.course to redraw the figure."
 
 
+def test_blank_and_wrong_answers_get_no_points(tmp_path):
+    # Each notebook costs a kernel, so one assignment stands for all. It has JAX, helpers, and answers that call others.
+    assignment = load("training")
+    files = {
+        "blank.ipynb": Draft.blank(assignment),
+        # A lost question is replaced by its solution, so this tests each mistake alone.
+        "wrong.ipynb": Draft.solved(assignment).edit(**wrong_answers(assignment)),
+    }
+    assert graded(assignment, files, tmp_path) == {"blank": ("0", "20", "unanswered: all"), "wrong": ("0", "20", "ok")}
+
+
 @each_assignment
-def test_self_checks_catch_each_typical_mistake_with_a_hint(name, run, capsys):
+def test_self_checks_catch_each_typical_mistake_with_a_hint(name, run, verdict):
     assignment = load(name)
-    for question, wrong in zip(assignment.questions, wrong_answers(assignment).values(), strict=True):
-        run([*solutions(assignment), wrong, question.tests[0].shown])
-        message = capsys.readouterr().err
-        assert message.startswith(f"✗ {question.name}: ")
-        assert not re.search(r"Error|is off: .*expected [^a-z]*$", message), message
+    namespace = run(solutions(assignment))
+    for question, source in zip(assignment.questions, wrong_answers(assignment).values(), strict=True):
+        wrong = run([source], dict(namespace))[question.name]
+        message, _, call = verdict(question, namespace, wrong, question.tests[0].shown).partition("\n")
+        assert f"last call was\n{question.name}(" in call
+        assert message.startswith("AssertionError"), message
+        assert not re.search(r"is off: .*expected [^a-z]*$", message), message
+
+
+class NotRealError(Exception):
+    pass
+
+
+def squaring(solution, position):
+    """The solution, except that it squares one argument. A count, a list or a function raises `NotRealError`."""
+
+    def answer(*arguments, **options):
+        values = [*arguments, *options.values()]
+        value = values[position]
+        if not (isinstance(value, float | np.ndarray | jax.Array) and np.asarray(value).dtype == float):
+            raise NotRealError
+        values[position] = value * value
+        return solution(*values)
+
+    return answer
+
+
+@each_assignment
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_no_real_argument_is_checked_only_at_0_and_1(name, run, verdict):
+    assignment = load(name)
+    namespace = run(solutions(assignment))
+    for question in assignment.questions:
+        solution = namespace[question.name]
+        for position, argument in enumerate(inspect.signature(solution).parameters):
+            with contextlib.suppress(NotRealError):
+                message = verdict(question, namespace, squaring(solution, position), question.tests[0].shown)
+                assert message, f"The self-checks of {question.name} pass with {argument}**2 for {argument}."
 
 
 @each_assignment
@@ -166,25 +222,34 @@ def test_correct_answers_pass_however_they_are_written(name, run, verdict):
 
 @each_assignment
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_plausible_mistakes_fail_with_their_input_and_no_false_hint(name, run, verdict):
+def test_plausible_mistakes_fail_the_self_checks_with_their_input_and_no_false_hint(name, run, verdict):
     assignment = load(name)
     namespace, questions = run(solutions(assignment)), {question.name: question for question in assignment.questions}
     for id, old, new, true_hint in MORE_MISTAKES[name]:
         question = questions[id]
-        message = verdict(question, namespace, run([with_mistake(question, old, new)], dict(namespace))[id])
+        wrong = run([with_mistake(question, old, new)], dict(namespace))[id]
+        message = verdict(question, namespace, wrong, question.tests[0].shown)
         assert f"last call was\n{id}(" in message, (id, new)
         assert true_hint in message
         shown = [hint for hint in hints_in(question.tests[0].source) if hint in message]
         assert all(true_hint and true_hint in hint for hint in shown), message
 
 
-def test_the_key_quotes_the_numbers_of_the_seed():
-    assignment = load("gaussian", SEED)
-    # The cumulants of uv in closed form. The first-order error is 10% where the skewness is 1/43.775.
-    square, rho = float(assignment.numbers["MEAN"]) ** 2, float(assignment.numbers["RHO"])
-    second, third = 1 + rho**2 + 2 * square * (1 + rho), 2 * rho * (3 + rho**2) + 6 * square * (1 + rho) ** 2
-    n = (43.775 * third / second**1.5) ** 2
-    assert f"near\n{round(n, -1):,.0f}, far above" in keys.marking_key(assignment)["interpretation"]
+def test_the_key_quotes_the_numbers_of_the_seed(tmp_path):
+    path = tmp_path / "tiny.md"
+    path.write_text(TINY.replace("The model answer.", "It is {eval}`double(BASE)`."))
+    assignment = read_source(path, 1)
+    base = int(assignment.numbers["BASE"])
+    assert base != 10
+    assert keys.marking_key(assignment) == {"why": f"It is {2 * base:,}."}
+
+
+@each_assignment
+def test_a_model_answer_is_typeset_as_prose_whatever_numbers_it_quotes(name):
+    for cell in load(name).with_role("written"):
+        # Markdown takes a line that starts with "1." for an item of a list.
+        page = typeset(QUOTED.sub("1", cell.source))
+        assert not re.search(r"<(li|code|h4|blockquote)|[$\\`]", page), cell.id
 
 
 def test_a_key_runs_code_only_for_a_number_and_names_one_that_fails(tmp_path, monkeypatch):

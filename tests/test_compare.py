@@ -43,6 +43,12 @@ def test_compare_says_what_is_off(got, expected, words):
     assert words in message(got, expected, mistakes={"That is the hint.": 41})
 
 
+@pytest.mark.parametrize("got", [[1, 5], [2, 6], [np.nan, 3], 1, None, "1"])
+def test_no_verb_has_to_agree_with_the_name(got):
+    with pytest.raises(AssertionError, match=r'^Your result for "means" (is|holds|should) '):
+        course.compare("means", got, [1, 3])
+
+
 @pytest.mark.parametrize("got", [Fraction(1, 2), 0.5 + 0j, np.float32(0.5), np.array(0.5)])
 def test_a_real_number_of_any_type_passes(got):
     course.compare("value", got, 0.5)
@@ -62,7 +68,7 @@ def test_a_real_number_of_any_type_passes(got):
     ],
 )
 def test_no_relation_is_named_that_does_not_hold(got, expected, options):
-    assert "Your value is off: " in message(got, expected, **options)
+    assert " is off: " in message(got, expected, **options)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def compare(
     holds to four digits, whatever the tolerance.
 
     Args:
-        what: What the value is, to complete "Your …".
+        what: The name of the value, singular or plural. The message quotes it.
         got: The student's value.
         expected: The right value.
         rtol: The relative tolerance.
@@ -38,15 +38,16 @@ def compare(
 
     >>> compare("variance", 3.0, 1.5)
     Traceback (most recent call last):
-    AssertionError: Your variance is twice the expected one: got 3, expected 1.5.
+    AssertionError: Your result for "variance" is twice the expected one: got 3, expected 1.5.
     """
     right = np.asarray(expected, dtype=float)
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not np.all(np.isfinite(tolerance) & (np.asarray(tolerance) >= 0)):
             raise ValueError(f"{name} must be finite and not negative, got {tolerance!r}.")
-    value = _numbers(what, got)
+    subject = f'Your result for "{what}"'
+    value = _numbers(subject, got)
     if value.shape != right.shape:
-        raise AssertionError(f"Your {what} is {_shape(value)}, and should be {_shape(right)}.")
+        raise AssertionError(f"{subject} is {_shape(value)}, and should be {_shape(right)}.")
     with np.errstate(all="ignore"):
         agrees = np.isclose(value, right, rtol=rtol, atol=atol)
         if agrees.all():
@@ -58,12 +59,12 @@ def compare(
         known = {hint: np.asarray(wrong, dtype=float) for hint, wrong in (mistakes or {}).items()}
         fitting = [hint for hint, wrong in known.items() if np.allclose(value, wrong, rtol=rtol, atol=atol)]
         hints = [hint for hint in fitting if len(fitting) == 1 and _is_mistake(value, right, known[hint])]
-        raise AssertionError(" ".join([f"Your {what} {_relation(value, right)}: {details}.", *hints]))
+        raise AssertionError(" ".join([f"{subject} {_relation(value, right)}: {details}.", *hints]))
 
 
-def _numbers(what: str, got: Any) -> np.ndarray:
+def _numbers(subject: str, got: Any) -> np.ndarray:
     if got is None:
-        raise AssertionError(f"Your {what} is None, where a value is expected. Is a `return` missing?")
+        raise AssertionError(f"{subject} is None, where a value is expected. Is a `return` missing?")
     try:
         # A general eigenvalue routine gives real numbers a complex type.
         value = np.real_if_close(got)
@@ -73,7 +74,7 @@ def _numbers(what: str, got: Any) -> np.ndarray:
             return np.reshape([float(entry) for entry in value.flat], value.shape)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise AssertionError(f"Your {what} should be a real number or an array of them, but is {repr(got)[:80]}.")
+    raise AssertionError(f"{subject} should be a real number or an array of them, but is {repr(got)[:80]}.")
 
 
 def _is_mistake(value: np.ndarray, right: np.ndarray, wrong: np.ndarray) -> bool:
