@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import jax
 import jupytext
@@ -124,19 +125,30 @@ def size_for_a_tenth(gaussian):
     return (43.775 * third / second**1.5) ** 2
 
 
-def graded(assignment, files, folder):
-    out = folder / "out"
-    assert main(["course", "grade", str(assignment.path), str(hand_in(folder / "in", files)), str(out)]) == 0
-    return {student: (row["score"], row["max_score"], row["status"]) for student, row in read_grades(out).items()}
+@pytest.fixture
+def graded(tmp_path, monkeypatch):
+    """Each student's score, maximum and status, from `companion course grade`."""
+    # The grader would first try the solution in a kernel of its own, and we hand in the solution anyway.
+    monkeypatch.setattr("companion.course.marking.grade.require_full_marks", AsyncMock())
+
+    def graded(assignment, files):
+        out = tmp_path / "out"
+        assert main(["course", "grade", str(assignment.path), str(hand_in(tmp_path / "in", files)), str(out)]) == 0
+        return {student: (row["score"], row["max_score"], row["status"]) for student, row in read_grades(out).items()}
+
+    return graded
 
 
 @each_assignment
-def test_the_released_solution_gets_all_the_points(name, tmp_path):
+def test_the_released_solution_gets_all_the_points(name, graded, tmp_path, monkeypatch):
+    # The grader's kernel reuses what the release's has compiled.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     assignment, release = load(name), tmp_path / "release"
     assert main(["course", "release", str(assignment.path), str(release)]) == 0
     solution = (release / "instructor" / f"{name}-solution.ipynb").read_bytes()
     blank = (release / "student" / f"{name}.ipynb").read_bytes()
-    assert graded(assignment, {"solution.ipynb": solution}, tmp_path) == {"solution": ("20", "20", "ok")}
+    assert graded(assignment, {"solution.ipynb": solution}) == {"solution": ("20", "20", "ok")}
 
     key = [cell.source for cell in read_notebook(solution).cells if cell.grade_id == "interpretation"]
     assert re.fullmatch(re.sub(r"\\\{eval\\\}`[^`]+`", "-?[0-9][0-9,.]*", re.escape(assignment.cells[-2].source)), *key)
@@ -152,7 +164,7 @@ def test_the_released_solution_gets_all_the_points(name, tmp_path):
     assert np.mean(abs(old - new) > 64) < 1e-3, "Run python -m companion.course to redraw the figure."
 
 
-def test_blank_and_wrong_answers_get_no_points(tmp_path):
+def test_blank_and_wrong_answers_get_no_points(graded):
     # Each notebook costs a kernel, so one assignment stands for all. It has JAX, helpers, and answers that call others.
     assignment = load("training")
     files = {
@@ -160,7 +172,7 @@ def test_blank_and_wrong_answers_get_no_points(tmp_path):
         # A lost question is replaced by its solution, so this tests each mistake alone.
         "wrong.ipynb": Draft.solved(assignment).edit(**wrong_answers(assignment)),
     }
-    assert graded(assignment, files, tmp_path) == {"blank": ("0", "20", "unanswered: all"), "wrong": ("0", "20", "ok")}
+    assert graded(assignment, files) == {"blank": ("0", "20", "unanswered: all"), "wrong": ("0", "20", "ok")}
 
 
 @each_assignment
