@@ -49,7 +49,7 @@ def one_network(
     own, *noise = map(jnp.reshape, jnp.split(_random.normal(key, (ends[-1],), X.dtype), ends[:-1]), shapes)
     z, backward = _hidden(sigma, layers.at(slice(-1)), X, *noise) if hidden else (X, None)
     s = _seen(sigma if hidden else None, last, z)
-    W = _scale(last) * own[:, 1:] * (jnp.arange(z.shape[1]) < last.fan_in)
+    W = _scale(last) * own[:, 1:] * _feeds(last, z)
     b = jnp.sqrt(last.C_b) * own[:, 0]
     readouts = jnp.concatenate([W, last.C_W / last.fan_in * s]) if probes else W
     real = jnp.eye(len(readouts), dtype=X.dtype)[:, :outputs]
@@ -96,7 +96,12 @@ def _hidden(
 
 
 def _seen(sigma: Program | None, layer: Layer, z: Array) -> Array:
-    return jnp.where(jnp.arange(z.shape[1]) < layer.fan_in, signal(sigma, layer, z), 0)
+    return jnp.where(_feeds(layer, z), signal(sigma, layer, z), 0)
+
+
+def _feeds(layer: Layer, z: Array) -> Array | bool:
+    """Which neurons feed the layer. A lone one always does, and JAX 0.11.2 cannot compile that comparison for a GPU."""
+    return z.shape[1] == 1 or jnp.arange(z.shape[1]) < layer.fan_in
 
 
 def _pulled_back(sigma: Program, layer: Layer, z: Array, g: Array) -> Array:
