@@ -5,7 +5,6 @@ READY := $(VENV)/.installed
 PEER := .peers/neural-tangents
 KFAC := .peers/kfac-jax
 COLAB := .peers/colab
-RELEASED := .peers/released
 JS_TOOLS := .peers/javascript
 # Colab's JAX has no wheel for 3.11. The variable makes pyenv run a version that is installed but not enabled.
 COLAB_PYTHON ?= PYENV_VERSION=3.13 python3.13
@@ -45,7 +44,7 @@ test-colab: $(READY) $(COLAB)/.installed
 notebooks: $(READY)
 	$(BIN)/python -m companion.cli._regenerate
 
-benchmarks: $(READY) $(PEER)/.installed $(KFAC)/.installed $(RELEASED)
+benchmarks: $(READY) $(PEER)/.installed $(KFAC)/.installed
 	$(BIN)/python -m benchmarks $(NAMES)
 
 clean:
@@ -71,10 +70,6 @@ $(JS_TOOLS)/.installed: .ci/javascript/package.json .ci/javascript/package-lock.
 	cp $^ $(JS_TOOLS)
 	cd $(JS_TOOLS) && npm ci --include=dev --ignore-scripts --no-audit --no-fund
 	touch $@
-
-$(RELEASED):
-	mkdir -p $@
-	git archive 1bbfc87 | tar -x -C $@
 
 $(KFAC)/.installed:
 	$(PYTHON) -m venv $(KFAC)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ import jax
 Row = tuple[str, str, str]
 
 ROOT = Path(__file__).parents[1]
-# The last release, which `make benchmarks` unpacks.
-RELEASED = ROOT / ".peers" / "released"
 
 # The kernel's own record of this process. getrusage would include the parent's size at the fork.
 _REPORT = """
@@ -43,20 +40,11 @@ def median_seconds(*calls: Callable[[], Any], repeats: int = 5) -> list[float]:
     return [statistics.median(record[1:]) for record in times]
 
 
-def cold(script: str, python: str = sys.executable, root: Path = ROOT) -> Cost:
-    """Times and peak memory of a script in a new interpreter, imports included. It imports from `root`. Linux only."""
+def cold(script: str, python: str = sys.executable) -> Cost:
+    """Times and peak memory of a script in a new interpreter, imports included. Linux only."""
     start = time.perf_counter()
     result = subprocess.run(
-        [python, "-"], input=script + _REPORT, stdout=subprocess.PIPE, text=True, check=True, cwd=root
+        [python, "-"], input=script + _REPORT, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT
     )
     *output, cpu, kilobytes = result.stdout.splitlines()
     return Cost(time.perf_counter() - start, float(cpu), int(kilobytes) * 1024 / 1e9, output)
-
-
-def now_and_released(script: str) -> tuple[Cost, Cost]:
-    """A script on this code and on the last release. They run at once, so that the machine's load falls on both."""
-    if not RELEASED.exists():
-        raise SystemExit("The last release is not unpacked. Run `make benchmarks`, which does that.")
-    with ThreadPoolExecutor(2) as pool:
-        now, released = pool.map(lambda root: cold(script, root=root), (ROOT, RELEASED))
-    return now, released

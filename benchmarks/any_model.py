@@ -1,8 +1,8 @@
-"""The tangent kernel of any model beside neural-tangents at each setting, and eigenvalues beside the release."""
+"""The tangent kernel of any model beside neural-tangents at each setting, and the cost of eigenvalues."""
 
 from collections.abc import Iterator
 
-from benchmarks._measure import RELEASED, Row, cold
+from benchmarks._measure import Row, cold
 from benchmarks.kernels import PEER
 
 SETUP = """
@@ -79,5 +79,5 @@ def run() -> Iterator[Row]:
                 f"{result}; {plain * 1000:.0f} ms without jit",
                 "1",
             )
-    (now,), (before,) = (times(MLP + EIGENVALUES, **where)[0] for where in ({}, {"root": RELEASED}))
-    yield "`top_eigenvalues(10)` of that MLP's Hessian", f"{now / before:.2f} of the release's time, {before:.1f} s", ""
+    (seconds,), _ = times(MLP + EIGENVALUES)
+    yield "`top_eigenvalues(10)` of that MLP's Hessian", f"{seconds:.1f} s", ""

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks._measure import RELEASED, Row, cold
+from benchmarks._measure import Row, cold
 
 PEER = Path(__file__).parents[1] / ".peers" / "kfac-jax" / "bin" / "python"
 ROUNDS, ITERATIONS = 5, 50
@@ -60,15 +60,13 @@ def run() -> Iterator[Row]:
         theirs, their_length = map(float, cold(setup + THEIRS, str(PEER)).output)
         if abs(our_length / their_length - 1) > 1e-3:
             raise RuntimeError(f"The two products differ: their lengths are {our_length} and {their_length}.")
-        released = cold(setup + OURS.format(iterations=ITERATIONS, solves=9), root=RELEASED).output
-        product_before, _, solve_before = map(float, released)
-        rounds.append((product / theirs, ITERATIONS * theirs / solve, product / product_before, solve / solve_before))
-    product, solve, *released = (
+        rounds.append((product / theirs, ITERATIONS * theirs / solve))
+    product, solve = (
         f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         for ratios in zip(*rounds, strict=True)
     )
-    yield "`G @ v`, 64-256-256-10, batch 512", f"{product} of kfac-jax's time, {released[0]} of the release's", "1.1, 1"
+    yield "`G @ v`, 64-256-256-10, batch 512", f"{product} of kfac-jax's time", "1.1"
     name = f"`G.solve`, {ITERATIONS} iterations, against as many kfac-jax products"
-    yield name, f"{solve} times as fast, {released[1]} of the release's time", "1.3, 1"
+    yield name, f"{solve} times as fast", "1.3"
     large = cold(SETUP.format(sizes=(64, 1000, 1000, 10)) + OURS.format(iterations=ITERATIONS, solves=1))
     yield "the same solve with 1,076,010 parameters", f"{large.gigabytes:.2f} GB", "2 GB"

@@ -1,8 +1,8 @@
-"""What a call costs in a new process, or after a small change, beside the last release."""
+"""What a call costs in a new process, or after a small change."""
 
 from collections.abc import Iterator
 
-from benchmarks._measure import Row, now_and_released
+from benchmarks._measure import Row, cold
 
 SCRIPT = """
 import os, time
@@ -25,17 +25,17 @@ print(time.process_time() - start, sum(compiled))
 ORDERED = "MLP(60, 1, 'hard_tanh', 0.9, 0.1), X[:100]"
 # A name, what has run before, the call, whether in float64, and the target.
 CASES = (
-    ("tanh tangent kernel of 20 inputs", "", "flow.ntk(MLP(10, 1), X[:20])", False, "0.33"),
+    ("tanh tangent kernel of 20 inputs", "", "flow.ntk(MLP(10, 1), X[:20])", False, "no compilation"),
     (
         "tanh kernel of 300 inputs, another depth",
         "flow.kernel(MLP(10, 1), X[:300])",
         "flow.kernel(MLP(11, 1), X[:300])",
         False,
-        "none",
+        "no compilation",
     ),
-    ("201 networks after 200, with an equal lambda", "sample(200)", "sample(201)", False, "none"),
-    ("hard-tanh kernel of 100 merging inputs, depth 60", "", f"flow.kernel({ORDERED})", True, "0.1"),
-    ("the tangent kernel of half of them", "", f"flow.ntk({ORDERED}[:50])", True, "0.1"),
+    ("201 networks after 200, with an equal lambda", "sample(200)", "sample(201)", False, "no compilation"),
+    ("hard-tanh kernel of 100 merging inputs, depth 60", "", f"flow.kernel({ORDERED})", True, ""),
+    ("the tangent kernel of half of them", "", f"flow.ntk({ORDERED}[:50])", True, ""),
     ("a real network's tangent kernel, depth 25", "", "tangent(25)", False, ""),
     ("the same at depth 50", "", "tangent(50)", False, "as at 25"),
     ("tanh kernel of 4 against 60,000 inputs", "", "flow.kernel(MLP(3, 1), X[:4], X)", True, ""),
@@ -66,14 +66,6 @@ CASES = (
 
 def run() -> Iterator[Row]:
     for name, before, call, x64, target in CASES:
-        costs = now_and_released(
-            SCRIPT.format(before=before and f"jax.block_until_ready({before})", call=call, x64=x64)
-        )
-        (seconds, count), (seconds_before, count_before) = (map(float, cost.output[-1].split()) for cost in costs)
-        memory = " / ".join(f"{cost.gigabytes:.1f}" for cost in costs) + " GB"
-        found = f"{seconds:.2f} s / {seconds_before:.2f} s = {seconds / seconds_before:.2g}"
-        yield (
-            name,
-            f"{found}; {count:.0f} / {count_before:.0f} compilations; {memory}",
-            target,
-        )
+        cost = cold(SCRIPT.format(before=before and f"jax.block_until_ready({before})", call=call, x64=x64))
+        seconds, count = map(float, cost.output[-1].split())
+        yield name, f"{seconds:.2f} s, {count:.0f} compilations, {cost.gigabytes:.1f} GB", target

@@ -2,11 +2,10 @@
 
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks._measure import RELEASED, ROOT, Row, cold
+from benchmarks._measure import ROOT, Row, cold
 
 PEER = ROOT / ".peers" / "neural-tangents" / "bin" / "python"
 INPUTS, INPUTS_FOR_QUADRATURE = 1000, 250
@@ -47,9 +46,7 @@ np.save({path!r}, kernel(X)[:20, :20])
 """
 
 
-def timed(
-    peer: bool, name: str, C_W: float, count: int, shared: float = 0.0, root: Path = ROOT
-) -> tuple[float, float, np.ndarray]:
+def timed(peer: bool, name: str, C_W: float, count: int, shared: float = 0.0) -> tuple[float, float, np.ndarray]:
     """The first call's seconds, warm seconds, and a corner of the kernel."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/corner.npy"
@@ -57,7 +54,7 @@ def timed(
         script = ((THEIR_KERNEL if peer else OUR_KERNEL) + TIME).format(
             name=name, C_W=C_W, count=count, shared=shared, repeats=repeats, path=path
         )
-        cost = cold(script, str(PEER)) if peer else cold(script, root=root)
+        cost = cold(script, str(PEER)) if peer else cold(script)
         first, warm = map(float, cost.output[-1].split())
         return first, warm, np.load(path)
 
@@ -94,7 +91,6 @@ def run() -> Iterator[Row]:
         ("gelu", 2.0, 0.0),
     ):
         first, ours, our_corner = timed(False, name, C_W, INPUTS, shared)
-        first_before, before, _ = timed(False, name, C_W, INPUTS, shared, RELEASED)
         count = INPUTS_FOR_QUADRATURE if name == "tanh" else INPUTS
         _, theirs, their_corner = timed(True, name, C_W, count, shared)
         errors = f"differing by {difference(our_corner, their_corner):.0e}"
@@ -103,8 +99,8 @@ def run() -> Iterator[Row]:
             errors = f"error {difference(our_corner, exact):.0e} against its {difference(their_corner, exact):.0e}"
         yield (
             f"{name} kernel, 1,000 inputs of correlation {shared:g}",
-            f"warm {ours:.3f} s, {ours / before:.2f} of the release's, {theirs * (INPUTS / count) ** 2 / ours:.1f}× as "
-            f"fast as the peer, {errors}; first call {first:.1f} s against the release's {first_before:.1f} s",
+            f"warm {ours:.3f} s, {theirs * (INPUTS / count) ** 2 / ours:.1f}× as "
+            f"fast as the peer, {errors}; first call {first:.1f} s",
             "500×, 1e-8" if name == "tanh" else "2×",
         )
 

@@ -7,18 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from benchmarks._measure import RELEASED, ROOT, Row, cold, median_seconds
+from benchmarks._measure import Row, cold, median_seconds
 from companion import MLP, ensemble
 
 WIDTH, DEPTH = 256, 32
 NET = MLP(DEPTH, WIDTH, "tanh")
 X = jnp.ones((1, WIDTH))
-WARM = f"""
-import jax
-from benchmarks._measure import median_seconds
-from companion import MLP, ensemble
-print(*median_seconds(lambda: ensemble.sample(jax.random.key(0), MLP({DEPTH}, {WIDTH}), [[1.0]], 8192, progress=False)))
-"""
 
 
 def lean_network(key: Array) -> Float[Array, " width"]:
@@ -49,9 +43,6 @@ def run() -> Iterator[Row]:
         f"{min(with_scan) / ours:.0f}× as fast",
         "200×",
     )
-
-    now, before = (float(cold(WARM, root=root).output[-1]) for root in (ROOT, RELEASED))
-    yield "against the last release", f"{now / before:.2f} of its time", "1"
 
     cost = cold(
         "import jax; from companion import MLP, ensemble\n"
