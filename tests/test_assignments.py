@@ -264,6 +264,10 @@ def test_a_model_answer_is_typeset_as_prose_whatever_numbers_it_quotes(name):
         assert not re.search(r"<(li|code|h4|blockquote)|[$\\`]", page), cell.id
 
 
+def test_a_quoted_number_that_starts_a_line_starts_no_list():
+    assert typeset(keys.with_numbers("It spends\n{eval}`n`. So.", {"n": 1.0})) == "<p>It spends\n1. So.</p>\n"
+
+
 def test_a_key_runs_code_only_for_a_number_and_names_one_that_fails(tmp_path, monkeypatch):
     path = tmp_path / "tiny.md"
     path.write_text(TINY.replace("The model answer.", "It is {eval}`nothing`."))

@@ -8,6 +8,8 @@ from companion.course.source import pictures
 from companion.course.source.assignment import Assignment
 
 _MARKER_LINE = re.compile(r"^.*(BEGIN|END)[^\S\n]+(SOLUTION|MARK[^\S\n]+SCHEME).*$", re.MULTILINE)
+# A line that starts with "1." would start a list.
+_BEFORE_A_STOP = re.compile(rf"^[ \t]*{QUOTED.pattern}(?=[.)])", re.MULTILINE)
 
 
 def marking_key(assignment: Assignment) -> dict[str, str]:
@@ -21,7 +23,8 @@ def marking_key(assignment: Assignment) -> dict[str, str]:
 
 
 def with_numbers(model_answer: str, values: dict[str, float]) -> str:
-    return QUOTED.sub(lambda found: _in_words(values[found[1]]), model_answer)
+    escaped = _BEFORE_A_STOP.sub(r"\g<0>\\", model_answer)
+    return QUOTED.sub(lambda found: _in_words(values[found[1]]), escaped)
 
 
 def _if_missing(alt: str, target: str) -> str:
