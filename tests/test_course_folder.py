@@ -4,7 +4,9 @@ import csv
 import shutil
 import zipfile
 from pathlib import Path
+from unicodedata import normalize
 
+import openpyxl
 import pytest
 from course_support import TINY, Draft, as_workbook, column, hand_in, read_grades, run, save, text_of, typed
 
@@ -153,6 +155,8 @@ SAVES = {
     "German CSV": lambda rows: save([[c.replace("2.5", "2,5") for c in row] for row in rows], delimiter=";"),
     "Unicode text": lambda rows: save(rows, "out/grades.txt", "utf-16", "\t"),
     "workbook": as_workbook,
+    "under a title": lambda rows: save([["Marks, week 2"], *rows]),
+    "accents apart from their letters": lambda rows: save([[normalize("NFD", cell) for cell in row] for row in rows]),
     "sorted, with blank rows": lambda rows: save([rows[0], [], *rows[:0:-1], [""] * 9]),
     "columns moved and cut": lambda rows: save([[row[14], row[7], row[0]] for row in rows]),
     "tags left behind in a sort": lambda rows: save(
@@ -224,11 +228,11 @@ def test_a_mark_that_excel_made_a_date_stands(out, capsys):
     assert "why of 'ada' stays 4.5: the file has '04. Mai'" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("write", [as_workbook, save])
-def test_a_mark_can_be_changed_back_in_a_spreadsheet_that_stays_open(out, write):
+@pytest.mark.parametrize(("write", "marks"), [(as_workbook, "2434"), (save, "24")])
+def test_a_mark_can_be_changed_back_in_a_spreadsheet_that_stays_open(out, write, marks):
     save(typed(out, {"ada": {"why": "4"}}))
     run("update out")
-    for mark, rows in [(mark, typed(out, {"ada": {"why": mark}})) for mark in "2434"]:
+    for mark, rows in [(mark, typed(out, {"ada": {"why": mark}})) for mark in marks]:
         write(rows)
         run("update out")
         assert column(out, "why")["ada"] == mark
@@ -246,6 +250,101 @@ def test_two_markers_copies_lose_nothing_and_where_they_differ_one_chooses(out, 
     save(typed(out, {"ada": {"why": "4"}}))
     run("update out")
     assert [read_grades(out)["ada"][name] for name in ("why", "status", "to_mark")] == ["4", "ok", ""]
+
+
+@pytest.mark.parametrize("files", [["grades.csv"] * 2, ["grades.by-al.csv", "grades.by-jo.csv"]])
+def test_a_second_copy_that_changes_every_cell_of_the_first_replaces_none(out, files):
+    for file, rows in zip(files, [typed(out, {"ada": {"why": mark}}) for mark in "42"], strict=True):
+        save(rows, out / file)
+        run("update out")
+    assert column(out, "why")["ada"] == "CHOOSE: 4 OR 2"
+
+
+@pytest.mark.parametrize("write", [as_workbook, save])
+def test_a_second_copy_takes_no_override_away(out, write):
+    mine = typed(out, {"Zoë 学": {"score": "7"}, "007": {"root": "1"}})
+    for rows in (mine, typed(out, {"ada": {"why": "3"}})):
+        write(rows)
+        run("update out")
+    assert [column(out, "total")[name] for name in ("Zoë 学", "007", "ada")] == ["7", "6", "10"]
+    assert column(out, "status")["Zoë 学"] == "score is overridden"
+
+
+def test_an_entry_that_was_cleared_elsewhere_stays_cleared_and_can_be_made_again(out):
+    first = {"ada": {"adjustment": "-2"}}
+    once, twice = typed(out, first), typed(out, first | {"007": {"why": "3"}})
+    for write, rows, total in ((save, once, "5"), (save, None, "7"), (save, twice, "7"), (as_workbook, first, "5")):
+        write(rows if isinstance(rows, list) else typed(out, rows or {"ada": {"adjustment": ""}}))
+        run("update out")
+        assert column(out, "total")["ada"] == total
+
+
+def test_a_table_without_its_tags_undoes_no_regrade(out, good, capsys):
+    stale = [row[:-1] for row in typed(out, {"ada": {"why": "3"}})]
+    hand_in(Path("in"), {"Zoë 学.ipynb": good})
+    run("grade tiny.md in out")
+    save(stale)
+    run("update out")
+    assert [column(out, "total")[name] for name in ("ada", "Zoë 学")] == ["10", "7"]
+    assert "root of 'Zoë 学' stays '2'" in capsys.readouterr().out
+
+
+def test_an_unclosed_quote_is_refused_and_swallows_nobodys_row(out, capsys):
+    table = out / "grades.csv"
+    table.write_bytes(table.read_bytes().replace(b"yes,,,", b'yes,,"Not so,', 1))
+    assert main(["course", "update", "out"]) == 2
+    assert "cannot be read as a table" in capsys.readouterr().err
+
+
+def test_a_workbooks_percentage_is_no_number_and_its_table_is_on_one_sheet(out, capsys):
+    rows = typed(out, {})
+    as_workbook(rows)
+    book = openpyxl.load_workbook("out/grades.xlsx")
+    book.active.cell(3, rows[0].index("adjustment") + 1, -0.1).number_format = "0%"
+    book.save("out/grades.xlsx")
+    run("update out")
+    assert [read_grades(out)["ada"][name] for name in ("adjustment", "total")] == ["'-10%", "7"]
+    book.copy_worksheet(book.active)
+    book.save("out/grades.xlsx")
+    assert main(["course", "update", "out"]) == 2
+    assert "several sheets" in capsys.readouterr().err
+
+
+def test_a_file_saved_over_anothers_in_a_folder_of_late_work_gets_its_own_row(out, good):
+    for answer in ("Dee's.", "Fay's."):
+        hand_in(Path("mail"), {"late.ipynb": good.edit(why=answer), "eve.ipynb": good, "gus.pdf": b"%PDF"})
+        run("grade tiny.md mail out")
+    assert list(read_grades(out))[3:7] == ["eve", "gus", "late", "late (2)"]
+
+
+def test_the_last_file_counts_whichever_name_it_has(out, good, capsys):
+    for name, answer in (("hw", "First."), ("hw_v2", "Second."), ("hw", "Third.")):
+        shutil.rmtree("moodle", ignore_errors=True)
+        hand_in(Path("moodle"), {f"Ann_11_assignsubmission_file/{name}.ipynb": good.edit(why=answer)})
+        run("grade tiny.md moodle out")
+    assert [name[-3:] for name, counts in column(out, "counts").items() if counts == "no"] == ["_v2"]
+    assert capsys.readouterr().out.count("now counts in place of") == 2
+
+
+def test_a_canvas_id_makes_a_late_file_an_attempt(out, good):
+    hand_in(Path(), {"c/leeann_101_55_hw.ipynb": good, "c/royben_102_56_hw.ipynb": good, "late.ipynb": good})
+    run("grade tiny.md c out")
+    run("grade tiny.md late.ipynb out --student canvas:101")
+    assert [name for name, counts in column(out, "counts").items() if counts == "no"] == ["leeann_101_55_hw"]
+    table = [["Student", "ID", "A tiny assignment (77)"], ["Points Possible", "", "12"]]
+    others = [["Kim, Zed", "101", ""], ["Ng, Yu", "102", ""], ["Lee, Ann", "7", ""], ["Roy, Ben", "8", ""]]
+    save(table + others, "export.csv")
+    run("gradebook out export.csv --unmarked-as-zero")
+    assert ",102," not in (out / "canvas-grades.csv").read_text("utf-8-sig")
+
+
+def test_a_notebook_keeps_its_points_if_it_reuses_an_answers_name_or_sets_a_global_in_a_call(out, good):
+    reusing = good.edit(chain="root = 0.5\ndef chain(x):\n    return double(x) ** root")
+    setting = good.edit(root="def set_up():\n    global half\n    half = 0.5\nset_up()\nroot = lambda x: x**half")
+    crash = "import os\nos._exit(1)"
+    hand_in(Path("more"), {"reusing.ipynb": reusing, "setting.ipynb": setting.insert("root", crash)})
+    run("grade tiny.md more out")
+    assert [column(out, "score")[name] for name in ("reusing", "setting")] == ["7", "7"]
 
 
 def test_a_copied_line_with_another_name_is_nobodys(out, capsys):

@@ -220,6 +220,21 @@ def test_two_tabs_keep_both_entries_until_one_is_chosen(page, browser, server):
 
 
 @pytest.mark.site
+def test_an_entry_that_arrives_under_the_cursor_is_not_typed_over(page, server):
+    comment = student(page, "ada").locator("textarea")
+    comment.focus()
+    ask(
+        server,
+        f"/{server.secret}/entry",
+        {"row": 1, "column": "why_comment", "value": "Good", "answer": "", "seen": []},
+    )
+    expect(comment).to_have_value("Good", timeout=20_000)
+    page.keyboard.type("Weak\n")
+    student(page, "ada").get_by_role("button", name="Good").wait_for()
+    assert read_grades(Path("out"))["ada"]["why_comment"] == "CHOOSE: Good OR Weak"
+
+
+@pytest.mark.site
 def test_overrides_attempts_and_changed_answers_on_the_page(page, server):
     student(page, "ada").locator(".mark").press_sequentially("2\n")
     student(page, "ada").get_by_text("Saved.").wait_for()

@@ -3,8 +3,11 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 OTHER_WORKBOOKS = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers")
@@ -23,7 +26,7 @@ def read_table(path: Path) -> list[list[str]]:
         raise ValueError(
             f"{path} is in an encoding that cannot be read. In your spreadsheet, choose Save As and CSV UTF-8."
         ) from error
-    except (BadZipFile, KeyError, csv.Error) as error:
+    except (BadZipFile, KeyError, ParseError, csv.Error) as error:
         raise ValueError(f"{path} cannot be read as a table ({error}). Save it again, as CSV UTF-8.") from error
     rows = [row for row in rows if any(cell.strip() for cell in row)]
     width = max(map(len, rows), default=0)
@@ -33,8 +36,17 @@ def read_table(path: Path) -> list[list[str]]:
 def _in_workbook(path: Path) -> list[list[str]]:
     import openpyxl
 
-    sheet = openpyxl.load_workbook(path, data_only=True).worksheets[0]
-    return [["" if value is None else str(value) for value in row] for row in sheet.values]
+    sheets = openpyxl.load_workbook(path, data_only=True).worksheets
+    first, *others = ([[_shown(cell) for cell in row] for row in sheet.rows] for sheet in sheets)
+    if first and any(other[:1] == first[:1] for other in others):
+        raise ValueError(f"{path} has the table on several sheets, and only the first is read. Keep one, as the first.")
+    return first
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell.value, int | float) and "%" in cell.number_format:
+        return f"{number(100 * cell.value)}%"
+    return "" if cell.value is None else str(cell.value)
 
 
 def _in_text(path: Path) -> list[list[str]]:
@@ -45,7 +57,7 @@ def _in_text(path: Path) -> list[list[str]]:
     # Moodle's worksheet holds whole essays in single cells.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     # Where decimals take a comma, Excel parts cells with semicolons. A first line such as "sep=;" names the mark.
-    return list(csv.reader(lines[heading.startswith("sep=") :], delimiter=max(",;\t", key=heading.count)))
+    return list(csv.reader(lines[heading.startswith("sep=") :], delimiter=max(",;\t", key=heading.count), strict=True))
 
 
 def as_csv(rows: Iterable[Iterable[str]]) -> str:
@@ -63,7 +75,7 @@ def as_text(value: str, is_prose: bool = False) -> str:
 
 def from_text(value: str) -> str:
     """What was given to `as_text`."""
-    value = value.replace("\r\n", "\n").strip()
+    value = unicodedata.normalize("NFC", value).replace("\r\n", "\n").strip()
     return value[1:] if value.startswith("'") and as_text(value[1:], is_prose=True) == value else value
 
 

@@ -88,7 +88,8 @@ def grade(
 
     with editing(out, assignment) as folder:
         record, before = folder.record, [row.tested for row in folder.record.rows]
-        admit(record, columns, arrivals, student)
+        counted = {each.owner.key: each.row for each in standings(record, assignment) if each.counts}
+        arrived = admit(record, columns, arrivals, student)
         folder.adopt(assignment.path.name, assignment.text.encode())
         record.seed, record.limits, record.handed_out = assignment.seed, limits, sorted(known)
         record.due = record.due if due is None else due
@@ -99,9 +100,16 @@ def grade(
             _date_old_marks(folder, row)
         record.alike = _pairs(record, assignment, found)
     changes = [_change(row, old) for row, old in zip(record.rows, before, strict=False) if row.tested != old]
+    everyone = standings(record, assignment)
+    for each in (each for each in everyone if each.number in arrived):
+        earlier = counted.get(each.owner.key)
+        if earlier and earlier is not each.row and (each.counts or each.number >= len(before)):
+            changes.append(_new_attempt(each, earlier))
+        elif student and not earlier:
+            record.tell(f"{each.row.student!r} is the row of a student who had none.")
     if kept := sum(bool(row.old_page) and k not in found for k, row in enumerate(record.rows) if not row.notebook):
         record.tell(f"{kept} keep the points of an earlier release. To regrade them, give their files again.")
-    return Summary(standings(record, assignment), batch.resumed, ignored, changes, record.notices)
+    return Summary(everyone, batch.resumed, ignored, changes, record.notices)
 
 
 def _digest_of(file: Submission) -> str:
@@ -153,6 +161,13 @@ def _change(row: Row, old: dict[str, float]) -> str:
         if old.get(name) != row.tested.get(name)
     ]
     return f"{row.student!r}: {number(sum(old.values()))} → {number(row.result.score)} ({'; '.join(parts)})"
+
+
+def _new_attempt(standing: Standing, earlier: Row) -> str:
+    scores = f"{number(earlier.result.score)} → {number(standing.row.result.score)}"
+    if standing.counts:
+        return f"{standing.row.student!r} now counts in place of {earlier.student!r}: {scores}"
+    return f"{standing.row.student!r} does not count, but would in place of {earlier.student!r} give {scores}"
 
 
 class _Batch:

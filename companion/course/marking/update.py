@@ -50,7 +50,7 @@ def dismiss(out: Path, notices: Collection[str]) -> None:
 
 def edited_tables(folder: GradingFolder) -> list[Path]:
     """The oldest first."""
-    edited = [folder.out / name for name in (TABLE, *COPIES) if folder.is_edited(name)]
+    edited = [path for name in (TABLE, *COPIES) for path in folder.out.glob(name) if folder.is_edited(path.name)]
     return sorted(edited, key=lambda path: path.stat().st_mtime)
 
 
@@ -69,7 +69,8 @@ def _take_spreadsheets(folder: GradingFolder) -> None:
     record, assignment, columns = folder.record, folder.assignment, Columns(folder.assignment)
     for path in edited_tables(folder):
         data = path.read_bytes()
-        remarks = take_edits(record, standings(record, assignment), columns, path.name, read_lines(path, columns))
+        lines = read_lines(path, record, columns)
+        remarks = take_edits(record, standings(record, assignment), columns, path.name, lines)
         folder.keep(f"tables/{digest(data)[:16]}{path.suffix}", data)
         record.files[path.name] = digest(data)
         if remarks:

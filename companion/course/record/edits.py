@@ -26,10 +26,8 @@ class _Edit(NamedTuple):
     memory: str
     # Whether the marker saw the cell as we wrote it.
     is_informed: bool
-
-    @property
-    def is_undoing(self) -> bool:
-        return self.column != "score" and self.is_informed and is_same(self.written, self.value)
+    # Whether the cell is back as we wrote it.
+    is_undoing: bool
 
     def __str__(self) -> str:
         return f"{self.column} of {self.standing.row.student!r}"
@@ -45,8 +43,13 @@ def take_edits(record: Record, standings: list[Standing], columns: Columns, file
             remarks.append(f"{line['student']!r} is no student here")
         else:
             edits += _edits(record, standing, file, tag, line)
-    is_other_copy = _is_other_copy(file, edits)
-    return remarks + [remark for edit in edits if (remark := _take(record, edit, is_other_copy))]
+    is_same_copy = _is_same_copy(file, edits)
+    for edit in edits:
+        if refusal := _refusal(record, edit, is_same_copy):
+            remarks.append(refusal)
+        else:
+            _take(record, edit, file, is_same_copy)
+    return remarks
 
 
 def _owner(record: Record, standings: list[Standing], student: str, tag: str) -> tuple[Standing | None, str]:
@@ -73,17 +76,19 @@ def _edits(record: Record, standing: Standing, file: str, tag: str, line: Line) 
     typed_tag = line.get(columns.tag, "")
     # A table of format 2 has no witness in its tags, which shows nothing either way.
     is_intact, is_spoilt = WITNESS in typed_tag, bool(tag) and WITNESS not in typed_tag and typed_tag != tag
-    for name, value in _changed(read, line, columns):
+    for name, value in _changed(read, line, standing):
         first, last, present = (each.get(name, "") for each in (written, read, now))
         if not (is_same(present, value) or (is_spoilt and _is_garbled(first, value))):
             is_informed = is_known and (is_intact or first.isascii())
-            yield _Edit(standing, name, value, first, last, present, memory, is_informed)
+            is_undoing = is_informed and is_same(first, line[name])
+            yield _Edit(standing, name, value, first, last, present, memory, is_informed, is_undoing)
 
 
-def _changed(before: Line, line: Line, columns: Columns) -> Iterator[tuple[str, str]]:
+def _changed(before: Line, line: Line, standing: Standing) -> Iterator[tuple[str, str]]:
     def added(*names: str) -> float:
         return sum(as_number((before | line).get(name, "")) or 0.0 for name in names)
 
+    columns = standing.columns
     # Whoever types marks may well bring these up to date too, by hand or with a formula.
     sums = {
         "score": (added(*columns.coding), added(*columns.most)),
@@ -95,7 +100,7 @@ def _changed(before: Line, line: Line, columns: Columns) -> Iterator[tuple[str, 
         found = as_number(value)
         if found is None or all(abs(found - each) > 1e-6 for each in sums.get(name, ())):
             yield name, value
-        elif name == "score":
+        elif name == "score" and name in standing.row.typed:
             yield name, ""
 
 
@@ -106,19 +111,16 @@ def _is_garbled(ours: str, theirs: str) -> bool:
     return re.fullmatch("".join(pattern), theirs) is not None
 
 
-def _is_other_copy(file: str, edits: list[_Edit]) -> bool:
-    """Cells that are back as we wrote them are a change of mind, or else this copy never had the change.
-
-    Nothing in a file says which. So in doubt it is another copy, for which nothing is overwritten.
-    """
-    undone = [edit for edit in edits if edit.is_undoing]
-    # We rewrite TABLE after each reading, so there an old tag is itself a sign.
-    signs = [file == TABLE, len(undone) < len(edits), any(not edit.value for edit in undone)]
-    return bool(undone) and sum(signs) > 1
+def _is_same_copy(file: str, edits: list[_Edit]) -> bool:
+    """Whether a cell that changes for a second time is a change of mind, and not another marker's copy of the table."""
+    if file == TABLE:
+        # We rewrite it after each reading, so a line with an old tag could come from anyone's copy.
+        return all(edit.is_undoing and edit.value for edit in edits)
+    # A workbook is one marker's, unless it has new entries and lacks some that it had.
+    return len({edit.is_undoing for edit in edits}) < 2
 
 
-def _take(record: Record, edit: _Edit, is_other_copy: bool) -> str:
-    """Returns why the edit was not taken, if so."""
+def _refusal(record: Record, edit: _Edit, is_same_copy: bool) -> str:
     row, columns = edit.standing.row, edit.standing.columns
     if edit.column in columns.computed:
         return f"{edit.column} is computed, and was changed for {row.student!r}"
@@ -126,16 +128,22 @@ def _take(record: Record, edit: _Edit, is_other_copy: bool) -> str:
     if fault and edit.now and (edit.column in row.rivals or not columns.fault(edit.column, edit.now)):
         record.lines[edit.memory][edit.column] = edit.read
         return f"{edit} stays {edit.now}: the file has {edit.value!r}, and {fault}"
-    if is_other_copy and edit.is_undoing and (not edit.value or edit.column == columns.counts):
+    if edit.is_undoing and not is_same_copy and (not edit.value or edit.column == columns.counts):
         return f"{edit} stays {edit.now!r}, which this copy lacks; to change it, open {TABLE} afresh"
-    is_new_column = edit.column not in columns.entered and not any(edit.column in each.typed for each in record.rows)
-    seen = edit.written if is_other_copy else edit.read
-    replacing = [seen] * edit.is_informed
-    if edit.is_informed and seen == edit.now and edit.column in row.rivals:
-        replacing = row.entries(edit.column)
-    enter(record, columns, edit.standing.number, edit.column, edit.value, replacing)
-    if is_new_column:
-        record.tell(f"The column {edit.column!r} is kept as your own, and counts for nothing.")
-    elif edit.is_undoing and edit.column not in row.rivals:
-        record.tell(f"The entry {edit} goes back from {edit.now!r} to {edit.value!r}.")
+    if not edit.is_informed:
+        earlier = (line for tag, line in record.lines.items() if tag.startswith(f"r{edit.standing.number}-"))
+        if any(is_same(line.get(edit.column, ""), edit.value) for line in earlier):
+            return f"{edit} stays {edit.now!r}, since without its {columns.tag} the line may only be out of date"
     return ""
+
+
+def _take(record: Record, edit: _Edit, file: str, is_same_copy: bool) -> None:
+    row, columns = edit.standing.row, edit.standing.columns
+    if edit.column not in columns.entered and not any(edit.column in each.typed for each in record.rows):
+        record.tell(f"The column {edit.column!r} is kept as your own, and counts for nothing.")
+    seen = edit.read if is_same_copy else edit.written
+    is_choosing = edit.column in row.rivals and seen == edit.now
+    replacing = row.entries(edit.column) if is_choosing else [seen]
+    enter(record, columns, edit.standing.number, edit.column, edit.value, replacing if edit.is_informed else [])
+    if edit.is_informed and edit.read != edit.written and edit.column not in row.rivals:
+        record.tell(f"{file} has changed its own entry for {edit} from {edit.read!r} to {edit.value!r}.")

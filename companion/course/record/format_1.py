@@ -47,7 +47,7 @@ def add_old_rows(out: Path, record: Record, assignment: Assignment) -> dict[str,
     record.rows.sort(key=lambda row: row.student.casefold())
 
     copies = sorted(out.glob("grades.edited-*.csv"), key=lambda path: (len(path.name), path.name))
-    tables = {path.name: read_lines(path, columns) for path in (*copies, out / TABLE) if path.is_file()}
+    tables = {path.name: read_lines(path, record, columns) for path in (*copies, out / TABLE) if path.is_file()}
     for lines in reversed(tables.values()):
         for line in lines:
             is_known = any(is_same(row.student, line["student"]) for row in record.rows)

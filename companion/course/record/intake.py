@@ -3,7 +3,6 @@
 A name alone proves nothing, since any student may send `late.ipynb`.
 """
 
-from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
@@ -23,10 +22,12 @@ class Arrival(NamedTuple):
 
 def admit(record: Record, columns: Columns, arrivals: list[Arrival], whose: str = "") -> dict[int, Submission]:
     """Returns the submissions by the numbers of their rows. `whose` is the student who sent a lone one."""
-    run = 1 + max((row.run for row in record.rows), default=0)
+    run = 1 + max((max(row.run, row.renewed) for row in record.rows), default=0)
     placed = _place(record, columns, arrivals, whose)
     for arrival in [arrival for arrival in arrivals if arrival not in placed.values()]:
         name = whose if whose and not site_id(whose) else arrival.submission.student
+        for row in (row for row in record.rows if whose and row.notebook == arrival.digest != ""):
+            record.tell(f"The row {row.student!r} has the very same file. If that was a slip, set its counts to no.")
         placed[len(record.rows)] = arrival
         record.rows.append(Row(_unused(record, name), "", arrival.submission.sender, run))
         if record.rows[-1].student != name and not whose:
@@ -36,6 +37,8 @@ def admit(record: Record, columns: Columns, arrivals: list[Arrival], whose: str 
             )
     for number, (submission, digest) in placed.items():
         row = record.rows[number]
+        if row.notebook not in ("", digest):
+            row.renewed = run
         row.path, row.notebook = submission.path, digest
         if submission.sender.platform and not (submission.sender.is_doubtful and row.sender.platform):
             row.sender = submission.sender
@@ -47,20 +50,24 @@ def admit(record: Record, columns: Columns, arrivals: list[Arrival], whose: str 
 def _place(record: Record, columns: Columns, arrivals: list[Arrival], whose: str) -> dict[int, Arrival]:
     """The arrivals that have a row already."""
     known = {(arrival.submission.path, arrival.digest) for arrival in arrivals}
-    unchanged = Counter(row.run for row in record.rows if (row.path, row.notebook) in known)
+    unchanged = sum(row.run == 1 and (row.path, row.notebook) in known for row in record.rows)
 
     def is_its_file(row: Row, submission: Submission, digest: str) -> bool:
         return row.notebook == digest != "" and (row.student == submission.student or row.path == submission.path)
+
+    def still_has_no_notebook(row: Row, submission: Submission, digest: str) -> bool:
+        return row.notebook == digest == "" and row.path == submission.path and len(arrivals) > 1
 
     def is_its_file_moved(row: Row, submission: Submission, digest: str) -> bool:
         is_anyones = is_our_name(submission.student, record.assignment) and not submission.sender.platform
         return row.notebook == digest != "" and _ends_alike(row.path, submission.path) and not is_anyones
 
     def is_its_new_version(row: Row, submission: Submission, digest: str) -> bool:
-        # Within one class's folder a name is one student's, and the files that have not changed identify the folder.
-        is_with_its_class = unchanged[row.run] > ((row.path, row.notebook) in known)
-        # Canvas never gives two files one name, but other files may have the shape of its names.
-        is_signed = submission.sender.platform not in ("", "canvas") and row.sender.id == submission.sender.id
+        # In the class's folder a name is one student's. That is the folder first graded, known by its other files.
+        is_with_its_class = row.run == 1 and unchanged > ((row.path, row.notebook) in known)
+        is_with_its_class &= not is_our_name(submission.student, record.assignment)
+        sender = submission.sender
+        is_signed = bool(sender.platform) and not sender.is_doubtful and row.sender.id == sender.id
         # Format 1 kept nothing else to know a file by.
         is_of_format_1 = bool(row.old_page) and not row.notebook
         is_named = row.student == submission.student or row.path == submission.path
@@ -73,7 +80,7 @@ def _place(record: Record, columns: Columns, arrivals: list[Arrival], whose: str
     placed: dict[int, Arrival] = {}
     waiting = list(arrivals)
     # The surest signs go first, so that a weaker one cannot take another file's row.
-    for is_its_row in (is_its_file, is_its_file_moved, is_its_new_version):
+    for is_its_row in (is_its_file, still_has_no_notebook, is_its_file_moved, is_its_new_version):
         for arrival in list(waiting):
             for number, row in enumerate(record.rows):
                 if number not in placed and is_its_row(row, *arrival) and may_be_its(row, arrival.submission):

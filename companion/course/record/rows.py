@@ -23,6 +23,8 @@ class Row:
     sender: Sender
     # Which run of `grade` first saw it, counting from 1.
     run: int = 1
+    # Which run brought its present file, if a later one.
+    renewed: int = 0
     # The digest of the folder's copy of the file. It is empty if there is none.
     notebook: str = ""
     # That of its page in a folder of format 1, which kept no notebooks.
@@ -36,6 +38,8 @@ class Row:
     marked_on: dict[str, str] = field(default_factory=dict)
     # Entries whose markers had not seen the one in `typed`, by column. They wait for someone to choose.
     rivals: dict[str, list[str]] = field(default_factory=dict)
+    # The tag of its line in the table as last written.
+    tag: str = ""
 
     def entries(self, column: str) -> list[str]:
         if column in self.typed or column in self.rivals:

@@ -76,7 +76,19 @@ class Standing:
     def notes(self) -> list[str]:
         attempts = [f"one of {self.attempts} attempts"] * (self.attempts > 1)
         changed = [f"{name} changed after it was marked" for name in self.changed]
-        return [*self.row.result.notes, *self.row.notes, *attempts, *changed, *self.faults.values()]
+        overridden = ["score is overridden"] * (self.entered("score") is not None)
+        whose = self.row.typed.get(self.columns.whose, self.row.student)
+        is_stray = self.attempts == 1 and whose != self.row.student and not self.owner.sender.platform
+        stray = [f"no other row is {whose!r}"] * is_stray
+        return [
+            *self.row.result.notes,
+            *self.row.notes,
+            *attempts,
+            *stray,
+            *overridden,
+            *changed,
+            *self.faults.values(),
+        ]
 
 
 def standings(record: Record, assignment: Assignment) -> list[Standing]:
@@ -102,7 +114,8 @@ def _preference(row: Row) -> tuple[object, ...]:
 
     A file that did not come through the course site is taken to have come after those that did.
     """
-    return _was_graded(row), not row.sender.platform, row.sender.time, row.sender.order, row.run, row.result.score
+    when = not row.sender.platform, row.sender.time, row.sender.order, max(row.run, row.renewed)
+    return _was_graded(row), when, row.result.score
 
 
 def _was_graded(row: Row) -> bool:

@@ -33,7 +33,8 @@ def in_doubt(assignment: Assignment, own: list[Step], replaced: set[str]) -> set
         if step.copy_of in tests:
             differing |= changed | (altered - given)
         elif step.runs != "nothing":
-            differing |= changed & given
+            assigned = {name for statement in found if statement.kind != "definition" for name in statement.binds}
+            differing |= (changed & given) | (assigned & assignment.answer_names)
     needs = Needs(statements)
     return {
         question.name

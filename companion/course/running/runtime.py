@@ -123,7 +123,7 @@ class Runtime:
         self.given = {name: names[name] for name in given if name in names}
         self.student.names.update(self.given)
 
-    async def run(self, source: str, label: str, statements: list[list[Any]], lent: Lent) -> None:
+    async def run(self, source: str, label: str, statements: list[list[Any]], lent: Lent, keep: bool) -> None:
         """Run the statements of a student's cell, each with its number and its line, and go on after any that fails."""
         _remembered(source, label)
         for number, line, text in statements:
@@ -131,7 +131,7 @@ class Runtime:
             self.position.write_text(str(number))
             self._lend(lent)
             try:
-                with self._keeping_answers():
+                with self._keeping_answers() if keep else contextlib.nullcontext():
                     await self.student.execute("\n" * (line - 1) + text, label)
             except BaseException as error:
                 self.failures.append((number, _kind(error), _describe(error)))

@@ -133,7 +133,9 @@ class _Marker:
             return
         await self.session.stop()
         steps = run_all.steps(self._work.steps)
-        session = Session(self._assignment, steps, self._limits, self._seconds_to_spare, self.session.has_stopped)
+        session = Session(
+            self._assignment, steps, self._limits, self._seconds_to_spare, self.session.has_stopped, keeps_answers=False
+        )
         session.lent = dict.fromkeys(self.session.lent.keys() - replaced | run_all.shared_constants(self._assignment))
         try:
             for question, test in retests:

@@ -32,9 +32,10 @@ class Session:
         limits: Limits,
         seconds_to_spare: Callable[[], float],
         has_stopped: bool = False,
+        keeps_answers: bool = True,
     ) -> None:
         self._assignment, self._steps, self._limits = assignment, steps, limits
-        self._seconds_to_spare = seconds_to_spare
+        self._seconds_to_spare, self._keeps_answers = seconds_to_spare, keeps_answers
         self._statements: list[syntax.Statement] = []
         # For each step, the numbers of its statements.
         self.spans: list[range] = []
@@ -227,6 +228,7 @@ class Session:
                 label=f"cell {cell.number}",
                 statements=[(number, statement.line, statement.text) for number, statement in statements.items()],
                 lent=self.lent,
+                keep=self._keeps_answers,
             )
         except Stopped as stopped:
             number, seconds = kernel.position()

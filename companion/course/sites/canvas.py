@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
+from itertools import product
 
 from companion.course._sheets import as_csv, as_number, as_text, number
 from companion.course.sites.names import Sender
@@ -49,12 +50,12 @@ class Gradebook(Roster):
     def _groups_among(self, senders: Sequence[Sender]) -> dict[Sender, Person]:
         """A group's file has the group's name and one member's ID, and the gradebook does not name groups.
 
-        So a name that is not the user's is a group's only in a download in which no name is its user's.
+        So a name that is not the user's is a group's only in a download in which no name is any user's.
         """
         people = {person.id: person for person in self.people}
         sure = [each for each in senders if each.platform == self.platform and each.name and not each.is_doubtful]
         users = {sender: people[sender.id] for sender in sure if sender.id in people}
-        is_by_group = len(set(users.values())) > 1 and not any(_is_named(*pair) for pair in users.items())
+        is_by_group = len(set(users.values())) > 1 and not any(_is_named(*pair) for pair in product(sure, self.people))
         return users if is_by_group else {}
 
     def authors(self, sender: Sender) -> list[Person]:
@@ -106,8 +107,8 @@ class Gradebook(Roster):
 
 
 def _is_named(sender: Sender, person: Person) -> bool:
-    """The gradebook and the files both have the user's sortable name."""
-    return letters(sender.name) == letters(person.name)
+    """The gradebook and the files both have the user's sortable name, unless someone has turned it round."""
+    return letters(sender.name) in map(letters, (person.name, "".join(person.name.rsplit(maxsplit=1)[::-1])))
 
 
 def _choose(headings: list[str], title: str, column: str | None) -> tuple[int, str]:

@@ -11,7 +11,9 @@ from companion.course.sites import canvas, moodle, moodle_columns
 from companion.course.sites.names import Sender, sender_of
 from companion.course.sites.roster import Grade, Person, Roster, Unmatched, listed
 
-_RIVALS = "No grade, since several rows are one person's. If they are attempts, give them all the same `whose`"
+_RIVALS = (
+    "No grade, since several rows are one person's. If they are attempts, type one's name into the other's `whose`"
+)
 
 
 @dataclass(frozen=True)

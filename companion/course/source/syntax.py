@@ -39,6 +39,8 @@ class Statement:
     uses: frozenset[str] = frozenset()
     # The objects that it may alter, as in `table[0] = 1` or `table.append(1)`.
     alters: frozenset[str] = frozenset()
+    # The names that its functions declare `global`, and so may set when they are called.
+    sets_later: frozenset[str] = frozenset()
 
 
 @lru_cache(maxsize=512)
@@ -180,7 +182,8 @@ def _statements(node: ast.stmt, rows: list[bytes], offset: int) -> Iterator[Stat
     own = rows[first - 1 : node.end_lineno]
     own[-1] = own[-1][: node.end_col_offset]
     text = b"\n".join(own)[node.col_offset :].decode()
-    yield Statement(offset + first, text, _kind(node), _bound(node), _globals(node, text), _altered(node))
+    declared = frozenset(name for inner in ast.walk(node) if isinstance(inner, ast.Global) for name in inner.names)
+    yield Statement(offset + first, text, _kind(node), _bound(node), _globals(node, text), _altered(node), declared)
 
 
 def _kind(node: ast.stmt) -> Kind:

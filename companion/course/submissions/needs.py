@@ -15,6 +15,12 @@ class Needs:
         for index, statement in enumerate(statements):
             for name in statement.binds | (statement.alters & self.own):
                 self._makers[name].append(index)
+        # Such as `set_up()`, for the globals that it sets.
+        calls = [index for index, statement in enumerate(statements) if statement.kind != "definition"]
+        for setter in (statement for statement in statements if statement.sets_later):
+            callers = [index for index in calls if self.names(statements[index].uses) & setter.binds]
+            for name in setter.sets_later:
+                self._makers[name] += callers
 
     def names(self, start: Iterable[str], provided: Collection[str] = ()) -> set[str]:
         """The names in `start`, and all that they need in turn, short of those that are provided."""

@@ -9,6 +9,8 @@ const fields = [...main.querySelectorAll("input, textarea")];
 // For each field: its text when it was last saved or filled in, and the stored entries that this tab has shown.
 const saved = new Map();
 const seen = new Map();
+// What had been seen of a field that changed under the marker's cursor, who may have been about to type.
+const seenBeforeChange = new Map();
 // The text that is on its way to the server, and why a field's could not be saved.
 const sending = new Map();
 const unsaved = new Map();
@@ -50,7 +52,10 @@ function fill(field, entries) {
   if (field.type === "checkbox") field.checked = text === "yes";
   else if (textOf(field) !== text) {
     field.value = text;
-    if (field === document.activeElement) field.select();
+    if (field === document.activeElement) {
+      field.select();
+      if (document.hasFocus() && !seenBeforeChange.has(field)) seenBeforeChange.set(field, seen.get(field));
+    }
   }
   saved.set(field, textOf(field));
   if (JSON.stringify(seen.get(field)) === JSON.stringify(entries)) return;
@@ -97,7 +102,7 @@ function save(field, again = false) {
   if (isKnown && !again) return;
   sending.set(field, value);
   // Entries that arrive while this one waits for its turn have not been seen.
-  const before = again ? seen.get(field) : undefined;
+  const before = again ? seen.get(field) : seenBeforeChange.get(field);
   queue = queue.then(async () => {
     const { row, answer } = section.dataset;
     try {
@@ -140,6 +145,7 @@ function goTo(section) {
 }
 
 main.addEventListener("change", (event) => save(event.target));
+main.addEventListener("focusout", (event) => seenBeforeChange.delete(event.target));
 main.addEventListener("submit", (event) => event.preventDefault());
 main.addEventListener("keydown", (event) => {
   const field = event.target;
