@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -43,6 +44,8 @@ def pytest_configure(config):
         return
     from companion.publish.workers import quick_environment, take_cores
 
+    # Tracing makes millions of small objects, and looking through them for cycles took 7% of the time.
+    gc.set_threshold(100_000)
     if worker := getattr(config, "workerinput", None):
         take_cores(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
     else:
