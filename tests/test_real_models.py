@@ -134,13 +134,86 @@ def test_a_tangent_kernel_in_blocks_of_examples_and_of_outputs(monkeypatch, full
     assert_close(metrics.tangent_kernel(f, params, X[:2], X[1:], full=full), H[:2, :, 1:] if full else H[:2, 1:])
 
 
-def test_a_model_that_mixes_examples_is_nan_under_jit_even_behind_a_layer_of_zeros():
+def test_a_model_that_mixes_examples_behind_a_layer_of_zeros():
     def f(params, X):
         return (X @ params[0] - (X @ params[0]).mean(axis=0)) @ params[1]
 
     params, X = (np.eye(2), np.zeros((2, 1))), np.array([[1.0, 0.0], [3.0, 0.0]])
     assert metrics.tangent_kernel(f, params, X).tolist() == [[1, -1], [-1, 1]]
-    assert np.isnan(jax.jit(functools.partial(metrics.tangent_kernel, f))(params, X)).all()
+    assert jax.jit(functools.partial(metrics.tangent_kernel, f))(params, X).tolist() == [[1, -1], [-1, 1]]
+
+
+def test_a_model_that_mixes_examples_behind_a_small_weight():
+    def f(params, X):
+        return (X - X.mean(0)) @ params["w"] + params["b"]
+
+    H = metrics.tangent_kernel(f, {"w": np.full((1, 1), 1e-4), "b": 1.0}, [[1.0], [-1.0]])
+    assert H.tolist() == [[2, 0], [0, 2]]
+
+
+def recurrent(z):
+    return jax.lax.scan(lambda h, x: (jnp.tanh(h + x), None), jnp.zeros((len(z), 1)), z.T[:, :, None])[0]
+
+
+# Each acts on six examples of six numbers, so that no axis can be known by its length.
+MIXING = {
+    "batch norm": lambda z: (z - z.mean(0)) / z.std(0),
+    "a mean with no gradient": lambda z: z * jax.lax.stop_gradient(z.mean(0)),
+    "attention over examples": lambda z: jax.nn.softmax(z @ z.T) @ z,
+    "a running sum": lambda z: z.cumsum(0),
+    "a scan over examples": lambda z: jax.lax.scan(lambda h, x: (h + x, h + x), jnp.zeros(6), z)[1],
+    "reversed": lambda z: z[::-1],
+    "rolled": lambda z: jnp.roll(z, 1, 0),
+    "shifted": lambda z: jax.lax.pad(z, 0.0, [(1, -1, 0), (0, 0, 0)]),
+    "sorted": lambda z: jnp.sort(z, 0),
+    "transposed": lambda z: z.T,
+    "reshaped across": lambda z: z.reshape(6, -1).T,
+    "pooled": lambda z: nn.avg_pool(z[None], (3,), padding="SAME")[0],
+    "convolved": lambda z: jax.lax.conv(z.T[:, None], jnp.ones((1, 1, 3)), (1,), "SAME")[:, 0].T,
+    "indexed": lambda z: z[z.argmax(1)],
+    "the first example": lambda z: z * z[0],
+    "their number": lambda z: z / len(z),
+    "their number in an array": lambda z: z * np.full(6, len(z)),
+    "their order": lambda z: z * jnp.arange(len(z))[:, None],
+    "a constant for each": lambda z: z * np.arange(6)[:, None],
+    "noise": lambda z: z * jax.random.normal(KEY, z.shape),
+    "a lone example": lambda z: z if len(z) == 1 else jnp.tanh(z),
+    "a lone example's layout": lambda z: z.reshape(-1, 2, 3).mT if len(z) == 1 else z.reshape(-1, 3, 2),
+    "a repeated pattern": lambda z: z * jnp.tile(np.array([[1.0], [2.0]]), (len(z), 1))[: len(z)],
+    "a large batch": lambda z: z if len(z) < 5 else z - z.mean(0),
+    "inside a branch": lambda z: jax.lax.cond(True, jax.jit(lambda z: z.cumsum(0)), jnp.tanh, z),
+}
+SEPARATE = {
+    "layer norm": lambda z: jax.nn.standardize(jax.nn.relu(z)),
+    "attention": lambda z: jax.nn.softmax(z[:, :, None] @ z[:, None]) @ z[:, :, None],
+    "positions as rows": lambda z: jax.nn.softmax(z.reshape(-1, 3)).reshape(len(z), 6),
+    "pooling": lambda z: nn.max_pool(z[:, :, None], (2,), (2,)) + nn.avg_pool(z[:, :, None], (2,), (2,)),
+    "pieces": lambda z: jnp.concatenate([jnp.pad(z, [(0, 0), (1, 0)]), *jnp.split(z, 2, 1), z[:, -1, None]], 1),
+    "indices": lambda z: z[:, np.array([2, 0])].at[:, 0].add(1) * jnp.take_along_axis(z, z.argmax(1)[:, None], 1),
+    "a class token": lambda z: jnp.concatenate([jnp.tile(np.ones((1, 2)), (len(z), 1)), jnp.tile(z, (1, 2))], 1),
+    "recurrent": recurrent,
+    "a map": lambda z: jax.lax.map(jax.checkpoint(jnp.cumsum), z),
+}
+
+
+def takes_examples_alone(f, params, X):
+    return "name=_by_columns" not in str(jax.make_jaxpr(lambda: metrics.tangent_kernel(f, params, X))())
+
+
+@pytest.mark.parametrize("name", MIXING | SEPARATE)
+def test_examples_are_taken_alone_only_if_the_model_keeps_them_apart(x64, name):
+    def f(W, X):
+        return 1 + 1e-12 * (MIXING | SEPARATE)[name](X @ W).reshape(len(X), -1)
+
+    W, X = np.random.default_rng(0).normal(size=(2, 6, 6))
+    J = jax.jit(jax.jacfwd(f))(W, X)
+    assert_close(metrics.tangent_kernel(f, W, X, full=True), np.tensordot(J, J, ([2, 3], [2, 3])))
+    assert takes_examples_alone(f, W, X) == (name in SEPARATE)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ordinary_models_take_their_examples_alone(name):
+    assert takes_examples_alone(*model(name)[:3]) == (name != "linen in training")
 
 
 @in_full_precision

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from companion._precision import is_traced
 from companion.metrics._batches import Batch
 from companion.metrics._operator import Curvature
 from companion.metrics._sums import Sum
+from companion.metrics._trees import same_leaves
 
 
 def pooled(matrices: Iterable[Any]) -> Curvature:
@@ -54,7 +54,7 @@ def _join(groups: list[tuple[Any, list[Batch]]], rule: Any, batch: Batch) -> Non
         return jax.tree.structure((rule, batch)), shapes
 
     for other, batches in groups:
-        if code(rule, batch) == code(other, batches[0]) and _same((rule, batch.f), (other, batches[0].f)):
+        if code(rule, batch) == code(other, batches[0]) and same_leaves((rule, batch.f), (other, batches[0].f)):
             batches.append(batch._replace(f=batches[0].f))
             return
     groups.append((rule, [batch]))
@@ -66,15 +66,5 @@ def _stacked(batches: list[Batch], total: Any) -> Batch:
     return stack._replace(share=stack.share / total)
 
 
-def _same(tree: Any, other: Any) -> bool:
-    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
-    return all(a is b or (not is_traced(a, b) and np.shape(a) == np.shape(b) and _equal(a, b)) for a, b in pairs)
-
-
 def _differ(tree: Any, other: Any) -> bool:
-    return not is_traced(tree, other) and not _same(tree, other)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    equal = a == b
-    return not is_traced(equal) and bool(np.all(equal))
+    return not is_traced(tree, other) and not same_leaves(tree, other)

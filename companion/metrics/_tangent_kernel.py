@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from companion._arguments import nan_unless
 from companion._arrays import blocks_of
 from companion._compiling import Static, compiled
 from companion._diagnostics import memory_limit, require_memory
@@ -18,13 +17,13 @@ from companion._program import Program
 from companion._progress import progress_bar
 from companion.metrics._derivatives import linearise
 from companion.metrics._jacobians import factoriser, factors_of, inner_products, work_of_a_pass
-from companion.metrics._model import Bound, Model, bind
+from companion.metrics._model import Model, bind
 from companion.metrics._parameters import Theta
+from companion.metrics._separation import on_one_example
 from companion.metrics._trees import Tree, vouched_for
 
 # A block's work space, as a share of the memory limit.
 _SHARE_OF_MEMORY = 1 / 4
-_FEW = 4
 
 
 class _Side(NamedTuple):
@@ -33,9 +32,8 @@ class _Side(NamedTuple):
     f: Program
     X: list[Array]
     own: Static
-    # The model on one example, and on a few.
+    # The model on one example.
     on_one: Program
-    on_few: Program
 
 
 def tangent_kernel(f: Model, params: Tree, X: Any, X2: Any = None, *, full: bool = False) -> Float[Array, "..."]:
@@ -45,7 +43,7 @@ def tangent_kernel(f: Model, params: Tree, X: Any, X2: Any = None, *, full: bool
 
     It costs a backward pass for each example and each of its outputs, so for a language model return only the logits
     of interest. A model that mixes examples, as BatchNorm and dropout do in training, is differentiated on the whole
-    batch each time. That is far slower, and under `jit` such a model gives NaN.
+    batch each time. That is far slower. So is a model whose trace does not show that it keeps them apart.
 
     Args:
         f: The model, as in `cost`. The first axis of its outputs counts the examples.
@@ -68,39 +66,19 @@ def tangent_kernel(f: Model, params: Tree, X: Any, X2: Any = None, *, full: bool
         2 * rows * columns * outputs ** (2 * full) * models[0].Z.dtype.itemsize,
         "Pass a block of X at a time, with the others as X2" + ", or leave out full" * full + ".",
     )
-    sides = [_side_of(model) for model in models]
-    separate = jnp.all(jnp.array([_treats_examples_separately(side, theta) for side in sides]))
-    if is_traced(separate) or separate:
+    sides = [
+        _Side(model.f, model.X, Static(model.by_example()), on_one)
+        for model in models
+        if (on_one := on_one_example(model))
+    ]
+    if len(sides) == len(models):
         H = _in_blocks(sides[0], sides[-1], theta, full)
-        H = nan_unless(separate, H) if is_traced(separate) else H
     else:
+        H = _by_columns(models[0].f, models[0].X, models[-1].f, models[-1].X, theta, Static([full]))
+    if not is_traced(H) and not np.isfinite(H).all():
         for model in models:
             model.require_finite(model.batches()[0], theta)
-        H = _by_columns(sides[0], sides[-1], theta, Static([full]))
     return vouched_for("The tangent kernel", H.reshape(rows, *shape, columns, *shape) if full else H / outputs)
-
-
-def _side_of(model: Bound) -> _Side:
-    programs = (model.on_examples(count, "tangent_kernel") for count in (1, min(_FEW, model.Z.shape[0])))
-    return _Side(model.f, model.X, Static(model.by_example()), *programs)
-
-
-@compiled
-def _treats_examples_separately(side: _Side, theta: Theta) -> Array:
-    """Whether a few examples give the same outputs together as alone."""
-    # A layer that starts at zero would hide what comes before it.
-    theta = [jnp.where(w.any(), w, jnp.cos(jnp.arange(w.size, dtype=w.dtype)).reshape(w.shape) / 10) for w in theta]
-    few = np.linspace(0, side.f.result.shape[0] - 1, side.on_few.result.shape[0]).astype(int)
-    Z = side.on_few(theta, _taken(side, few))
-    alone = jax.vmap(lambda rows: side.on_one(theta, _taken(side, rows))[0])(few[:, None])
-    eps = max(float(jnp.finfo(v.aval.dtype).eps) for v in _floating_values(side.f))
-    return jax.lax.stop_gradient(abs(alone - Z).max() <= eps**0.5 * abs(Z).max())
-
-
-def _floating_values(f: Program) -> list[Any]:
-    jaxpr = f.code.jaxpr
-    values = [*jaxpr.outvars, *(v for step in jaxpr.eqns for v in step.outvars)]
-    return [v for v in values if jnp.issubdtype(v.aval.dtype, jnp.floating)]
 
 
 def _in_blocks(first: _Side, second: _Side, theta: Theta, full: bool) -> Array:
@@ -166,10 +144,10 @@ def _assembled(tiles: dict[Any, Any], sizes: Static) -> Array:
 
 
 @compiled
-def _by_columns(first: _Side, second: _Side, theta: Theta, settings: Static) -> Array:
+def _by_columns(f: Program, X: list[Array], f2: Program, X2: list[Array], theta: Theta, settings: Static) -> Array:
     (full,) = settings
-    Z, J, _ = linearise(lambda theta: first.f(theta, first.X).reshape(first.f.result.shape[0], -1), theta)
-    other, _, J_transposed = linearise(lambda theta: second.f(theta, second.X).ravel(), theta)
+    Z, J, _ = linearise(lambda theta: f(theta, X).reshape(f.result.shape[0], -1), theta)
+    other, _, J_transposed = linearise(lambda theta: f2(theta, X2).ravel(), theta)
 
     def column(k: Array) -> Array:
         values = J(J_transposed(jax.nn.one_hot(k, other.size, dtype=other.dtype)))

@@ -61,6 +61,19 @@ def matched(name: str, model_name: str, path: Any, leaf: Array, template: Any) -
     return leaf.astype(template.dtype)
 
 
+def same_leaves(tree: Tree, other: Tree) -> bool:
+    """Whether they are known to hold the same arrays. A traced one is the same only as itself."""
+    leaves, others = jax.tree.leaves(tree), jax.tree.leaves(other)
+    return len(leaves) == len(others) and all(a is b or _equal(a, b) for a, b in zip(leaves, others, strict=True))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if is_traced(a, b) or np.shape(a) != np.shape(b):
+        return False
+    equal = a == b
+    return not is_traced(equal) and bool(np.all(equal))
+
+
 def _finite(name: str, leaf: Any) -> Array:
     if not is_traced(leaf):
         array = as_numpy(name, leaf)
