@@ -247,6 +247,30 @@ def test_a_deep_mlps_kernel_and_its_derivative(x64):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
+@in_full_precision
+def test_an_nnx_parameter_that_is_used_twice_counts_once():
+    nnx = import_nnx()
+
+    class Tied(nnx.Module):
+        def __init__(self, W):
+            self.encode = self.decode = nnx.Param(W)
+
+        def __call__(self, X):
+            return jnp.tanh(X @ self.encode[...]) @ self.decode[...].T
+
+    rng = np.random.default_rng(0)
+    W, V, X = (jnp.asarray(rng.normal(size=shape), "float32") for shape in [(5, 3), (5, 3), (4, 5)])
+    J = np.asarray(jax.jacfwd(lambda W: jnp.tanh(X @ W) @ W.T)(W), float).reshape(20, 15)
+    F = metrics.fisher(Tied.__call__, Tied(W), X, "squared_error")
+    assert_close(F.dense(), J.T @ J / 4)
+    assert_close(metrics.tangent_kernel(Tied.__call__, Tied(W), X, full=True).reshape(20, 20), J @ J.T)
+    product = F @ Tied(V)
+    assert product.encode is product.decode
+    assert_close(product.encode[...].ravel(), J.T @ J @ np.ravel(V) / 4)
+    with pytest.raises(ValueError, match=r"^gradient has two variables where params shares one.*nnx.split"):
+        F.solve(jax.grad(lambda tied: tied(X).sum())(Tied(W)))
+
+
 LABELS = np.array([0, 1, 2, 0, 1])
 
 

@@ -26,6 +26,8 @@ class Layout:
     # For each leaf that holds numbers, its shape and its own type. None for a key, a flag or a function.
     forms: tuple[Any, ...]
     trainable: tuple[int, ...]
+    # For each further place of a trainable NNX variable, its leaf and the leaf of its first place.
+    repeats: tuple[tuple[int, int], ...]
 
     def pick(self, name: str, tree: Tree) -> Theta:
         """The trainable part of a tree like the parameters. Its other leaves are ignored, and may be absent."""
@@ -33,13 +35,14 @@ class Layout:
         wanted = [self.paths[k] for k in self.trainable]
         if not set(wanted) <= found.keys() <= set(self.paths):
             raise other_structure(name, jax.tree.structure(tree), "params", self.structure)
+        self._require_shared(name, tree)
         leaves = real_leaves(name, [(path, _zero_if_void(found[path])) for path in wanted])
         return [matched(name, "params", *each) for each in zip(wanted, leaves, self._working_forms(), strict=True)]
 
     def ready(self, tree: Tree) -> Theta | None:
         """What `pick` would give, if it had nothing to convert. No value is read."""
         leaves, structure = jax.tree.flatten(tree)
-        if structure != self.structure:
+        if structure != self.structure or self.repeats:
             return None
         theta = [leaves[k] for k in self.trainable]
         fits = (
@@ -58,12 +61,33 @@ class Layout:
         for path, form in zip(self.paths, self.forms, strict=True):
             if form is not None and path not in new:
                 new[path] = jax.device_put(np.zeros(form.shape, form.dtype))
-        return jax.tree.unflatten(structure, [new.get(path, leaf) for path, leaf in leaves])
+        return self._shared(jax.tree.unflatten(structure, [new.get(path, leaf) for path, leaf in leaves]))
 
     def merged(self, theta: Theta, leaves: list[Any]) -> Tree:
         """What the model is given: the constants among `leaves`, and θ in the model's own precision."""
         new = {k: value.astype(self.forms[k].dtype) for k, value in zip(self.trainable, theta, strict=True)}
-        return jax.tree.unflatten(self.structure, [new.get(k, leaf) for k, leaf in enumerate(leaves)])
+        return self._shared(jax.tree.unflatten(self.structure, [new.get(k, leaf) for k, leaf in enumerate(leaves)]))
+
+    def _shared(self, tree: Tree) -> Tree:
+        """The tree with one variable in all the places that shared one. Unflattening makes a new one for each."""
+        if not self.repeats:
+            return tree
+        holders = _holders(tree)
+        firsts = {
+            id(holders[self.paths[k]]): holders[self.paths[j]] for k, j in self.repeats if self.paths[k] in holders
+        }
+        return jax.tree.map(lambda node: firsts.get(id(node), node), tree, is_leaf=_is_nnx_variable)
+
+    def _require_shared(self, name: str, tree: Tree) -> None:
+        """Two values for one variable could be copies of a direction, or parts of a gradient that must be added."""
+        holders = _holders(tree) if self.repeats else {}
+        for again, first in ((self.paths[k], self.paths[j]) for k, j in self.repeats):
+            if again in holders and holders[again] is not holders[first]:
+                raise ValueError(
+                    f"{name} has two variables where params shares one, at {jax.tree_util.keystr(first)} and "
+                    f"{jax.tree_util.keystr(again)}, since jax.grad and jax.tree.map part them. Use the state from "
+                    "graph, state = nnx.split(model) as params, with nnx.merge(graph, state) inside f."
+                )
 
     def _listed(self, name: str, tree: Tree) -> Tree:
         return as_given(name, tree) if self.paths == ((),) else tree
@@ -79,6 +103,8 @@ def split(f: Any, params: Tree, integers: bool) -> tuple[Layout, Theta, list[Any
     fixed = _fixed_by_convention(f, params)
     kinds = (jnp.floating, jnp.integer) if integers else (jnp.floating,)
     trainable = tuple(k for k, (_, leaf) in enumerate(entries) if not fixed[k] and _is_of(leaf, *kinds))
+    repeats = _repeats(params, trainable)
+    trainable = tuple(k for k in trainable if k not in repeats)
     if not trainable:
         raise ValueError("params holds no arrays to train. Pass an array of real numbers, or a pytree of them.")
     theta = real_leaves("params", [entries[k] for k in trainable])
@@ -91,7 +117,8 @@ def split(f: Any, params: Tree, integers: bool) -> tuple[Layout, Theta, list[Any
     for k, value in zip(trainable, theta, strict=True):
         narrow = _is_array(leaves[k]) and _is_of(leaves[k], jnp.floating) and leaves[k].dtype.itemsize < 4
         forms[k] = jax.ShapeDtypeStruct(value.shape, leaves[k].dtype if narrow else value.dtype)
-    return Layout(structure, tuple(path for path, _ in entries), tuple(forms), trainable), theta, leaves
+    paths = tuple(path for path, _ in entries)
+    return Layout(structure, paths, tuple(forms), trainable, tuple(repeats.items())), theta, leaves
 
 
 def may_train_integers(params: Tree) -> bool:
@@ -106,7 +133,7 @@ def _fixed_by_convention(f: Any, params: Tree) -> list[bool]:
     is_linen = linen and isinstance(getattr(getattr(f, "func", f), "__self__", None), linen.Module)
 
     def marks(node: Any, in_module: bool) -> list[bool]:
-        if nnx and isinstance(node, nnx.Variable):
+        if nnx and _is_nnx_variable(node):
             return [not isinstance(node, nnx.Param)] * len(jax.tree.leaves(node))
         if equinox and isinstance(node, equinox.nn.State | equinox.nn.StateIndex):
             return [True] * len(jax.tree.leaves(node))
@@ -123,6 +150,28 @@ def _fixed_by_convention(f: Any, params: Tree) -> list[bool]:
         ]
 
     return marks(params, False)
+
+
+def _repeats(params: Tree, trainable: tuple[int, ...]) -> dict[int, int]:
+    """From each leaf that repeats an earlier one to that one. NNX ties weights by using one variable twice."""
+    places: list[Any] = []
+    for node in jax.tree.leaves(params, is_leaf=_is_nnx_variable):
+        # An array that stands in two places is two parameters, as it is to JAX.
+        owner = id(node) if _is_nnx_variable(node) else object()
+        places += [(owner, part) for part in range(len(jax.tree.leaves(node)))]
+    firsts = {places[k]: k for k in reversed(trainable)}
+    return {k: firsts[places[k]] for k in trainable if firsts[places[k]] != k}
+
+
+def _holders(tree: Tree) -> dict[Any, Any]:
+    """From each leaf's path to the NNX variable that holds it, or else to the leaf."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable)
+    return {path + rest: node for path, node in nodes for rest, _ in jax.tree.leaves_with_path(node)}
+
+
+def _is_nnx_variable(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Variable)
 
 
 def _is_array(leaf: Any) -> bool:
