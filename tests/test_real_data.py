@@ -249,6 +249,10 @@ MISTAKES = {
     r"^matrices is empty": lambda: metrics.pooled([]),
     r"^matrices must be a list": lambda: metrics.pooled(LOADER),
     r"^params holds no arrays to train": lambda: metrics.fisher(f, {"mask": np.ones(2, bool)}, X),
+    r"^params\['phase'\] is complex.*two real arrays": lambda: metrics.fisher(
+        lambda p, X: (f(p["W"], X) * p["phase"]).real, {"W": W, "phase": np.full(3, 1 + 1j)}, X
+    ),
+    r"^params\[1\] is complex": lambda: metrics.tangent_kernel(lambda p, X: (f(p[0], X) * p[1]).real, (W, 1 + 1j), X),
     r"^preconditioner must be": lambda: metrics.fisher(f, W, X).solve(W, preconditioner="kfac"),
     r"^preconditioner is an array.*full=True": lambda: metrics.fisher(f, W, X).solve(W, preconditioner=np.eye(10)),
     r"^v must be a flat vector of 6": lambda: metrics.fisher(f, W, X).unflatten(np.ones(5)),

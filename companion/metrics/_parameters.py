@@ -101,6 +101,12 @@ def split(f: Any, params: Tree, integers: bool) -> tuple[Layout, Theta, list[Any
     """The layout, θ, and all the leaves as the model wants them. `integers` says if whole numbers are trainable."""
     entries, structure = jax.tree_util.tree_flatten_with_path(params)
     fixed = _fixed_by_convention(f, params)
+    for (path, leaf), is_fixed in zip(entries, fixed, strict=True):
+        if not is_fixed and _is_of(leaf, jnp.complexfloating):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is complex. To train it, hold its real and imaginary parts as two "
+                "real arrays, and join them inside f. To keep it constant, close over it."
+            )
     kinds = (jnp.floating, jnp.integer) if integers else (jnp.floating,)
     trainable = tuple(k for k, (_, leaf) in enumerate(entries) if not fixed[k] and _is_of(leaf, *kinds))
     repeats = _repeats(params, trainable)
@@ -179,7 +185,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_of(leaf: Any, *kinds: Any) -> bool:
-    if not isinstance(leaf, int | float) and not hasattr(leaf, "__array__"):
+    if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "__array__"):
         return False
     dtype = leaf.dtype if _is_array(leaf) else np.asarray(leaf).dtype
     return any(jnp.issubdtype(dtype, kind) for kind in kinds)
