@@ -1,5 +1,8 @@
 """Solves and eigenvalues, on matrices whose spectrum is chosen."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,6 +125,17 @@ def test_a_solve_on_a_network_matches_the_dense_one(x64, key):
     solution = G.solve(params, damping=1e-2)
     expected = np.linalg.solve(G.dense() + 1e-2 * np.eye(G.size), ravel_pytree(params)[0])
     np.testing.assert_allclose(ravel_pytree(solution.value)[0], expected, atol=1e-6)
+
+
+def test_a_matrix_can_be_copied_and_is_pickled_or_refused(key):
+    F = as_fisher([1.0, 3.0])
+    for same in (copy.copy(F), copy.deepcopy({"F": F})["F"]):
+        np.testing.assert_allclose(same.dense(), np.diag([1, 3]), rtol=1e-6)
+    with pytest.raises(TypeError, match=r"^The Fisher matrix holds a trace.*Save params and the data"):
+        pickle.dumps(F)
+    net = MLP(depth=1, width=1)
+    K = metrics.kfac(net, net.init(key, 1), [[1.0], [3.0]], "squared_error")
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(K)).dense(), [[5, 2], [2, 1]], rtol=1e-6)
 
 
 SPECTRA = {

@@ -77,6 +77,21 @@ class Curvature:
     def __repr__(self) -> str:
         return f"<{self._name}, {self.size:,} × {self.size:,}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        if not isinstance(self._matrix, Kronecker):
+            raise TypeError(
+                f"The {self._name} holds a trace of your model, which cannot be pickled. "
+                "Save params and the data, and make it again from those, or save its dense()."
+            )
+        return vars(self)
+
+    # It never changes, so it can stand for its own copy.
+    def __copy__(self) -> "Curvature":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Curvature":
+        return self
+
     def __matmul__(self, v: Tree) -> Tree:
         # Reading v and the result on the host would add a tenth to the time, so that waits for a sign of trouble.
         product, finite = _product(self._flat, self._layout.ready(v) or self._layout.pick("v", v))
