@@ -80,7 +80,7 @@ def test_a_function_as_preconditioner(x64, definite):
     assert fast.converged
     assert fast.iterations < plain.iterations / 2
     np.testing.assert_allclose(fast.value, np.linalg.solve(A + 1e-3 * np.eye(40), g), rtol=1e-5)
-    assert not G.solve(g, 1e-3, preconditioner=lambda v: 0 * v).converged
+    assert not G.solve(g, 1e-3, preconditioner=lambda v: 0 * v, max_iterations=99).converged
 
 
 def test_a_preconditioned_solve_has_the_same_derivative(x64, key):

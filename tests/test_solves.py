@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
-from companion import MLP, metrics
+from companion import MLP, AccuracyWarning, metrics
 
 
 def linear_model(W, X):
@@ -84,12 +84,58 @@ def test_a_zero_gradient_is_solved_at_once():
     assert (solution.value.tolist(), solution.residual, solution.converged, solution.iterations) == ([0, 0], 0, True, 0)
 
 
+def finished(result):
+    """Compiled code warns when it runs, which can be after the call returns."""
+    jax.effects_barrier()
+    return result
+
+
 def test_a_singular_system_is_finite_and_not_converged():
     G = as_fisher([1.0, 0.0])
-    for solution in (G.solve([1.0, 1.0], 0.0), jax.jit(lambda damping: G.solve([1.0, 1.0], damping))(0.0)):
+
+    def solve(damping):
+        return G.solve([1.0, 1.0], damping)
+
+    for call in (solve, jax.jit(solve)):
+        with pytest.warns(AccuracyWarning, match="^The solve has not converged.*Raise damping"):
+            solution = finished(call(0.0))
         assert np.isfinite(solution.value).all()
         assert np.isfinite(solution.residual)
         assert not solution.converged
+
+
+def test_a_solve_warns_under_grad_and_vmap():
+    def total(damping):
+        return as_fisher([1.0, 0.0]).solve([1.0, 1.0], damping).value.sum()
+
+    for call, damping in ((jax.grad(total), 0.0), (jax.vmap(total), jnp.array([1.0, 0.0]))):
+        with pytest.warns(AccuracyWarning, match="^The solve has not converged"):
+            finished(call(damping))
+
+
+def badly_scaled_regression():
+    """The Fisher matrix of 200 rotated features of scales 1 to 1,000, a gradient, and the dense solve."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 200)) * np.geomspace(1, 1000, 200) @ np.linalg.qr(rng.normal(size=(200, 200)))[0]
+    g = rng.normal(size=200)
+    F = metrics.fisher(linear_model, np.zeros(200), X, "squared_error")
+    return F, g, np.linalg.solve(X.T @ X / 400 + 1e-3 * np.eye(200), g)
+
+
+def test_features_of_very_different_scales_are_solved(x64):
+    F, g, expected = badly_scaled_regression()
+    assert np.linalg.norm(F.solve(g).value - expected) < 1e-8 * np.linalg.norm(expected)
+
+
+def test_a_solve_that_rounding_stops_is_close_and_warns():
+    F, g, expected = badly_scaled_regression()
+    with pytest.warns(AccuracyWarning, match="Rounding may be the cause"):
+        assert np.linalg.norm(F.solve(g).value - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+def test_a_proximal_step_that_has_not_converged_warns():
+    with pytest.warns(AccuracyWarning, match="^The step has not converged"):
+        metrics.proximal_step(jnp.sum, np.zeros(2), lambda u, w: (u[0] - w[0]) ** 2, approximation="linear")
 
 
 def test_a_consistent_singular_system_gets_its_shortest_solution(x64):
@@ -106,7 +152,7 @@ def test_a_saturated_softmax_gives_no_nan(logit):
     g = jax.grad(lambda W: metrics.cost(linear_model, W, X, y))(W)
     for make in (metrics.gauss_newton, metrics.hessian, metrics.empirical_fisher):
         G = make(linear_model, W, X, y)
-        assert np.isfinite(G.solve(g, 0.0).value).all()
+        assert np.isfinite(G.solve(g, 0.0, max_iterations=1000).value).all()
         assert G.solve(g, 1e-3).converged
     small = metrics.fisher(linear_model, W, X).dense()[0, 0]
     assert small == pytest.approx(np.exp(-logit) / 2, rel=1e-5, abs=0)

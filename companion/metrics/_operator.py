@@ -167,7 +167,7 @@ class Curvature:
         damping: Scalar = 1e-3,
         *,
         tolerance: Scalar | None = None,
-        max_iterations: Scalar = 1000,
+        max_iterations: Scalar | None = None,
         preconditioner: Any = None,
     ) -> Solution:
         """(G + damping·I)⁻¹ gradient, as a `Solution`. A singular G gives a finite value that has not converged.
@@ -176,7 +176,8 @@ class Curvature:
             gradient: A pytree like the parameters, of any scale.
             damping: An absolute amount, in the units of G.
             tolerance: The residual to stop at, relative to |gradient|: by default 1e-4, or 1e-10 in float64.
-            max_iterations: Each costs one product.
+            max_iterations: Each costs one product. By default it takes up to 10,000, and warns if it has not
+                converged. With a limit of your own it does not warn, so read `.converged`.
             preconditioner: A guess at the inverse, which saves iterations and leaves the answer as it is. It is a
                 matrix from `kfac`; or the batch's `tangent_kernel` with `full=True`, which solves in the space of
                 the outputs; or a linear, positive definite function from a pytree like `gradient` to another.
@@ -188,13 +189,16 @@ class Curvature:
             damping,
             self._checked_preconditioner(preconditioner, theta, gradient),
             _solve.checked_tolerance(tolerance, self.dtype),
-            _solve.checked_count("max_iterations", max_iterations),
+            _solve.MOST_PRODUCTS if max_iterations is None else _solve.checked_count("max_iterations", max_iterations),
             Static([self._semidefinite and (is_traced(damping) or damping > 0)]),
         )
         if not is_traced(solution) and solution.residual == 1:
             # No progress at all: a product says whether that is because the matrix is NaN.
             self @ gradient
-        return vouched_for("The solution", solution)._replace(value=self._layout.put(solution.value, gradient))
+        vouched_for("The solution", solution)
+        if max_iterations is None:
+            _solve.warn_unless_converged("The solve", "Raise damping, or pass a preconditioner.", *solution[1:])
+        return solution._replace(value=self._layout.put(solution.value, gradient))
 
     @property
     def _flat(self) -> Flat:

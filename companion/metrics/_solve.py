@@ -1,5 +1,6 @@
 """A linear solve that tells the truth about its residual."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +9,18 @@ import numpy as np
 from jaxtyping import Array
 
 from companion import _arguments
-from companion._precision import is_traced
+from companion._diagnostics import warn
+from companion._precision import ENABLE_FLOAT64, is_traced
 from companion.metrics._conjugate_gradient import Product, Vector, conjugate_gradient
 from companion.metrics._minres import minres
 from companion.metrics._trees import Tree, norm, size_of
 
+# The limit of a solve whose caller set none.
+MOST_PRODUCTS = 10_000
+
 
 class Solution(NamedTuple):
-    """The result of an iterative method. Look at `converged` before you trust `value`.
+    """The result of an iterative method. One that has not converged warns, unless you set `max_iterations`.
 
     Attributes:
         value: The best answer found, as a pytree like the parameters.
@@ -25,7 +30,7 @@ class Solution(NamedTuple):
 
     >>> from companion import metrics
     >>> singular = metrics.fisher(lambda w, X: X @ w, np.zeros(2), [[1.0, 0.0]], "squared_error")
-    >>> solution = singular.solve([1.0, 1.0], damping=0.0)
+    >>> solution = singular.solve([1.0, 1.0], damping=0.0, max_iterations=10)
     >>> bool(solution.converged), round(float(solution.residual), 3)
     (False, 0.707)
     """
@@ -68,6 +73,19 @@ def solve(A: Product, b: Vector, tolerance: Any, budget: Any, definite: bool, M:
     x, report = jax.lax.custom_linear_solve(A, b, run, symmetric=True, has_aux=True)
     residual, used = jax.lax.stop_gradient(report)
     return Solution(x, residual, (residual <= tolerance) & jnp.isfinite(x).all(), used.astype(jnp.int32))
+
+
+def warn_unless_converged(what: str, mend: str, residual: Any, converged: Any, iterations: Any) -> None:
+    """In a trace the warning comes when the code runs."""
+    if is_traced(residual, converged, iterations):
+        report = partial(warn_unless_converged, what, mend)
+        jax.debug.callback(report, jax.lax.stop_gradient(residual), converged, iterations)
+    elif not converged:
+        wider = "" if residual.dtype == np.float64 else f" Rounding may be the cause: try {ENABLE_FLOAT64}."
+        warn(
+            f"{what} has not converged: after {int(iterations):,} iterations its residual is {float(residual):.2g} of "
+            f"the gradient. {mend}{wider} To accept an unfinished answer, set max_iterations."
+        )
 
 
 def checked_tolerance(tolerance: Any, dtype: np.dtype) -> Any:
