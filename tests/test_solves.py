@@ -1,7 +1,10 @@
 """Solves and eigenvalues, on matrices whose spectrum is chosen."""
 
 import copy
+import os
 import pickle
+import signal
+import time
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +139,37 @@ def test_a_solve_that_rounding_stops_is_close_and_warns():
 def test_a_proximal_step_that_has_not_converged_warns():
     with pytest.warns(AccuracyWarning, match="^The step has not converged"):
         metrics.proximal_step(jnp.sum, np.zeros(2), lambda u, w: (u[0] - w[0]) ** 2, approximation="linear")
+
+
+@pytest.mark.parametrize("damping", [0.0, 1e-3])
+def test_pausing_a_solve_loses_no_step(x64, monkeypatch, damping):
+    monkeypatch.setattr("companion.metrics._solve._NUMBERS_AT_ONCE", 0)
+    monkeypatch.setattr("companion.metrics._solve._SECONDS_AT_ONCE", 0)
+    spectrum, g = np.geomspace(1, 30, 17), np.cos(np.arange(17))
+    F = as_fisher(spectrum)
+    paused, whole = F.solve(g, damping), jax.jit(lambda: F.solve(g, damping))()
+    np.testing.assert_allclose(paused.value, g / (spectrum + damping), rtol=1e-8)
+    assert paused.iterations == whole.iterations
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends a signal")
+def test_a_long_solve_stops_soon_after_an_interrupt():
+    rng = np.random.default_rng(0)
+    X, g = rng.normal(size=(2000, 2000)) * np.geomspace(1, 1e4, 2000), rng.normal(size=2000)
+    F = metrics.fisher(linear_model, g, X, "squared_error")
+    F.solve(g, tolerance=0, max_iterations=1)
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    began = time.process_time()
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            F.solve(g, tolerance=0, max_iterations=50_000)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+    # This would wait for any work that was left running.
+    F.solve(g, tolerance=0, max_iterations=1)
+    assert time.process_time() - began < 2 + os.cpu_count() / 2
 
 
 def test_a_consistent_singular_system_gets_its_shortest_solution(x64):

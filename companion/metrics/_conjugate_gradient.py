@@ -4,40 +4,48 @@ JAX's own divides by zero on a singular matrix and does not count its iterations
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 Vector: TypeAlias = Float[Array, " size"]
 Product: TypeAlias = Callable[[Any], Any]
 
 
-def conjugate_gradient(
-    A: Product, b: Vector, goal: Any, budget: Any, M: Product | None = None
-) -> tuple[Vector, Int[Array, ""]]:
-    """Lower ½ xᵀAx − bᵀx from x = 0 until |b − Ax| ≤ goal. Returns x and the number of products.
+class ConjugateGradient(NamedTuple):
+    """A search that lowers ½ xᵀAx − bᵀx from x = 0, with M as a positive definite guess at A⁻¹.
 
-    M is a positive definite guess at A⁻¹. The search stops short at a direction with no positive curvature, so x
-    always points downhill.
+    It stops short at a direction with no positive curvature, so x always points downhill.
     """
 
-    def step(state: tuple[Array, ...]) -> Any:
-        x, r, direction, before, count, _ = state
-        z = r if M is None else M(r)
-        overlap = jnp.sum(r * z)
-        direction = z + jnp.where(count > 0, overlap / before, 0) * direction
+    x: Array
+    r: Array
+    direction: Array
+    overlap: Array
+    products: Array
+    sound: Array
+
+    @classmethod
+    def start(cls, b: Vector, M: Product | None) -> "ConjugateGradient":
+        return cls(jnp.zeros_like(b), b, jnp.zeros_like(b), jnp.ones((), b.dtype), jnp.int32(0), jnp.array(True))
+
+    def step(self, A: Product, M: Product | None) -> "ConjugateGradient":
+        z = self.r if M is None else M(self.r)
+        overlap = jnp.sum(self.r * z)
+        direction = z + jnp.where(self.products > 0, overlap / self.overlap, 0) * self.direction
         bent = A(direction)
         length = overlap / jnp.sum(direction * bent)
-        moved, r = x + length * direction, r - length * bent
-        sound = (length > 0) & jnp.isfinite(jnp.sum(r * r) + jnp.max(jnp.abs(moved)))
-        return jnp.where(sound, moved, x), r, direction, overlap, count + 1, sound
+        x, r = self.x + length * direction, self.r - length * bent
+        sound = (length > 0) & jnp.isfinite(jnp.sum(r * r) + jnp.max(jnp.abs(x)))
+        return ConjugateGradient(jnp.where(sound, x, self.x), r, direction, overlap, self.products + 1, sound)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        _, r, *_, count, sound = state
-        return sound & (jnp.linalg.norm(r) > goal) & (count < budget)
+    def unfinished(self, goal: Any, budget: Any) -> Array:
+        """Whether |b − Ax| is above `goal`, and another product is allowed and can help."""
+        return self.sound & (jnp.linalg.norm(self.r) > goal) & (self.products < budget)
 
-    start = (jnp.zeros_like(b), b, jnp.zeros_like(b), jnp.ones((), b.dtype), jnp.int32(0), jnp.array(True))
-    x, *_, count, _ = jax.lax.while_loop(unfinished, step, start)
-    return x, count
+
+def conjugate_gradient(A: Product, b: Vector, goal: Any, budget: Any) -> Vector:
+    start = ConjugateGradient.start(b, None)
+    return jax.lax.while_loop(lambda s: s.unfinished(goal, budget), lambda s: s.step(A, None), start).x

@@ -2,15 +2,20 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from companion.metrics._conjugate_gradient import Product, Vector
 from companion.metrics._trees import norm
 
 
-class _State(NamedTuple):
+class Minres(NamedTuple):
+    """A search that lowers |b − Ax| from x = 0.
+
+    The Lanczos recurrence makes A tridiagonal a column at a time, and plane rotations make that triangular.
+    With M, a positive definite guess at A⁻¹, lengths are √(uᵀMu).
+    """
+
     x: Array
     # Pairs hold the newest value first.
     basis: tuple[Array, Array]
@@ -21,60 +26,59 @@ class _State(NamedTuple):
     sines: tuple[Array, Array]
     coupling: Array
     residual: Array
+    # b's length under M, over its plain length.
+    unit: Array
     size_of_A: Array
     products: Array
     sound: Array
 
+    @classmethod
+    def start(cls, b: Vector, M: Product | None) -> "Minres":
+        length, z = _measured(b, M)
+        nothing, zero, one = jnp.zeros_like(b), jnp.zeros((), b.dtype), jnp.ones((), b.dtype)
+        pairs = (b / length, nothing), z, (nothing, nothing), (one, one), (zero, zero)
+        return cls(nothing, *pairs, zero, length, length / norm(b), zero, jnp.int32(0), jnp.array(True))
 
-def minres(A: Product, b: Vector, goal: Any, budget: Any, M: Product | None = None) -> tuple[Vector, Int[Array, ""]]:
-    """Lower |b − Ax| from x = 0 until it is at most `goal`. Returns x and the number of products.
-
-    The Lanczos recurrence makes A tridiagonal a column at a time, and plane rotations make that triangular.
-    With M, a positive definite guess at A⁻¹, lengths are √(uᵀMu), and the residual's falls by the factor goal/|b|.
-    """
-    eps = jnp.finfo(b.dtype).eps
-
-    def measured(u: Vector) -> tuple[Array, Vector]:
-        """u's length, and M u over that."""
-        unit = u / norm(u)
-        if M is None:
-            return norm(u), unit
-        root = jnp.sqrt(jnp.sum(unit * (image := M(unit))))
-        return jnp.where(norm(u) == 0, 0, norm(u) * root), image / root
-
-    def step(s: _State) -> _State:
-        v, (c1, c2), (s1, s2) = s.basis[0], s.cosines, s.sines
-        u = A(s.z) - s.coupling * s.basis[1]
-        diagonal = jnp.sum(u * s.z)
+    def step(self, A: Product, M: Product | None) -> "Minres":
+        v, (c1, c2), (s1, s2) = self.basis[0], self.cosines, self.sines
+        u = A(self.z) - self.coupling * self.basis[1]
+        diagonal = jnp.sum(u * self.z)
         u -= diagonal * v
-        coupling, z = measured(u)
-        size_of_A = jnp.maximum(s.size_of_A, jnp.hypot(diagonal, coupling))
+        coupling, z = _measured(u, M)
+        size_of_A = jnp.maximum(self.size_of_A, jnp.hypot(diagonal, coupling))
 
-        two_above, one_above = s2 * s.coupling, c1 * c2 * s.coupling + s1 * diagonal
-        unrotated = c1 * diagonal - s1 * c2 * s.coupling
+        two_above, one_above = s2 * self.coupling, c1 * c2 * self.coupling + s1 * diagonal
+        unrotated = c1 * diagonal - s1 * c2 * self.coupling
         pivot = jnp.hypot(unrotated, coupling)
-        direction = (s.z - one_above * s.directions[0] - two_above * s.directions[1]) / pivot
-        x = s.x + unrotated / pivot * s.residual * direction
+        direction = (self.z - one_above * self.directions[0] - two_above * self.directions[1]) / pivot
+        x = self.x + unrotated / pivot * self.residual * direction
         # A sends `direction` to a unit vector, so a very long one lies where A is zero to rounding.
-        sound = (eps * size_of_A * norm(direction) < 0.1 * norm(s.z)) & jnp.isfinite(jnp.max(jnp.abs(x)))
-        return _State(
-            jnp.where(sound, x, s.x),
+        resolved = jnp.finfo(x.dtype).eps * size_of_A * norm(direction) < 0.1 * norm(self.z)
+        sound = resolved & jnp.isfinite(jnp.max(jnp.abs(x)))
+        return Minres(
+            jnp.where(sound, x, self.x),
             (u / coupling, v),
             z,
-            (direction, s.directions[0]),
+            (direction, self.directions[0]),
             (unrotated / pivot, c1),
             (coupling / pivot, s1),
             coupling,
-            -coupling / pivot * s.residual,
+            -coupling / pivot * self.residual,
+            self.unit,
             size_of_A,
-            s.products + 1,
+            self.products + 1,
             sound,
         )
 
-    def unfinished(s: _State) -> Array:
-        return s.sound & (jnp.abs(s.residual) > goal * (length / norm(b))) & (s.products < budget)
+    def unfinished(self, goal: Any, budget: Any) -> Array:
+        """Whether the residual has yet to fall by the factor goal/|b|, and another product is allowed and can help."""
+        return self.sound & (jnp.abs(self.residual) > goal * self.unit) & (self.products < budget)
 
-    (length, z), nothing, zero, one = measured(b), jnp.zeros_like(b), jnp.zeros((), b.dtype), jnp.ones((), b.dtype)
-    pairs = (b / length, nothing), z, (nothing, nothing), (one, one), (zero, zero)
-    end = jax.lax.while_loop(unfinished, step, _State(nothing, *pairs, zero, length, zero, jnp.int32(0), one > 0))
-    return end.x, end.products
+
+def _measured(u: Vector, M: Product | None) -> tuple[Array, Vector]:
+    """u's length, and M u over that."""
+    unit = u / norm(u)
+    if M is None:
+        return norm(u), unit
+    root = jnp.sqrt(jnp.sum(unit * (image := M(unit))))
+    return jnp.where(norm(u) == 0, 0, norm(u) * root), image / root

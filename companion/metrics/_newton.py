@@ -28,7 +28,7 @@ def minimise(objective: Callable[[Any], Array], start: Vector, tolerance: Any, b
     def step(state: tuple[Array, ...]) -> Any:
         u, value, gradient, count, _ = state
         scale, curvature = size_of(gradient), second_derivative(objective, u)
-        newton, _ = conjugate_gradient(curvature, -gradient / scale, 1e-3, budget)
+        newton = conjugate_gradient(curvature, -gradient / scale, 1e-3, budget)
         # With no positive curvature along the gradient there is no Newton step, and no natural length either.
         direction = jnp.where(jnp.any(newton != 0), newton * scale, -gradient / scale * (1 + jnp.max(jnp.abs(u))))
         rounding = 100 * jnp.finfo(u.dtype).eps * jnp.abs(value)

@@ -10,13 +10,14 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from companion import _arguments
-from companion._compiling import Static, compiled
+from companion._compiling import compiled
 from companion._diagnostics import require_memory
 from companion._estimate import Estimate
 from companion._precision import is_traced, is_tracing
 from companion._program import Program, freeze
 from companion._types import Integer, Numbers, Scalar
 from companion.metrics import _flat, _solve, _spectrum
+from companion.metrics._conjugate_gradient import Product
 from companion.metrics._flat import Flat
 from companion.metrics._kronecker import Kronecker
 from companion.metrics._parameters import Layout, Theta
@@ -183,14 +184,12 @@ class Curvature:
                 the outputs; or a linear, positive definite function from a pytree like `gradient` to another.
         """
         damping, theta = _solve.not_negative("damping", damping), self._layout.pick("gradient", gradient)
-        solution = _damped_solve(
-            self._flat,
-            theta,
-            damping,
-            self._checked_preconditioner(preconditioner, theta, gradient),
+        solution = _solve.solve_system(
+            _damped_system,
+            (self._flat, theta, damping, self._checked_preconditioner(preconditioner, theta, gradient)),
             _solve.checked_tolerance(tolerance, self.dtype),
             _solve.MOST_PRODUCTS if max_iterations is None else _solve.checked_count("max_iterations", max_iterations),
-            Static([self._semidefinite and (is_traced(damping) or damping > 0)]),
+            self._semidefinite and (is_traced(damping) or damping > 0),
         )
         if not is_traced(solution) and solution.residual == 1:
             # No progress at all: a product says whether that is because the matrix is NaN.
@@ -236,12 +235,8 @@ def _product(G: Flat, v: Theta) -> tuple[Theta, Array]:
     return product, jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in product]))
 
 
-@compiled
-def _damped_solve(
-    G: Flat, gradient: Theta, damping: Any, guess: Any, tolerance: Any, budget: Any, definite: Static
-) -> Solution:
-    (b, unravel), product = ravel_pytree(gradient), G.product()
-    damping = jnp.asarray(damping, b.dtype)
+def _damped_system(G: Flat, gradient: Theta, damping: Any, guess: Any) -> tuple[Product, Theta, Product | None]:
+    product, damping = G.product(), jnp.asarray(damping, G.dtype)
     # The answer does not depend on the preconditioner, so neither does its derivative.
     fixed, guess, mu = jax.lax.stop_gradient((G, guess, damping))
     if isinstance(guess, Kronecker):
@@ -249,5 +244,4 @@ def _damped_solve(
     elif guess is not None and not isinstance(guess, Program):
         guess = fixed.matrix.inverse(fixed.theta, mu, guess)
     M = None if guess is None else G.flattened(guess)
-    solution = _solve.solve(lambda v: product(v) + damping * v, b, tolerance, budget, definite[0], M)
-    return solution._replace(value=unravel(solution.value))
+    return lambda v: product(v) + damping * v, gradient, M

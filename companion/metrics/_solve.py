@@ -1,22 +1,35 @@
 """A linear solve that tells the truth about its residual."""
 
+import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from companion import _arguments
+from companion._compiling import Static, compiled
 from companion._diagnostics import warn
-from companion._precision import ENABLE_FLOAT64, is_traced
-from companion.metrics._conjugate_gradient import Product, Vector, conjugate_gradient
-from companion.metrics._minres import minres
-from companion.metrics._trees import Tree, norm, size_of
+from companion._precision import ENABLE_FLOAT64, is_traced, is_tracing
+from companion._program import Program, freeze
+from companion.metrics._conjugate_gradient import Product, Vector
+from companion.metrics._search import Search
+from companion.metrics._trees import Tree
 
 # The limit of a solve whose caller set none.
 MOST_PRODUCTS = 10_000
+# How long compiled code runs before Python can see an interrupt, and about how many numbers it computes in that time.
+_SECONDS_AT_ONCE = 0.2
+_NUMBERS_AT_ONCE = 20_000_000
+# A stretch of this many products will probably finish the solve.
+_MANY_PRODUCTS = 100
+
+# From its arguments to A, b and M. b is a pytree, and A and M act on it flattened.
+System: TypeAlias = Callable[..., tuple[Product, Tree, Product | None]]
 
 
 class Solution(NamedTuple):
@@ -41,37 +54,76 @@ class Solution(NamedTuple):
     iterations: Array
 
 
+class _Progress(NamedTuple):
+    search: Search
+    # None until a stretch has run.
+    solution: Solution | None = None
+    unfinished: Array | None = None
+
+
 def solve(A: Product, b: Vector, tolerance: Any, budget: Any, definite: bool, M: Product | None = None) -> Solution:
     """Solve A x = b for a symmetric A, with M as a guess at A⁻¹. Derivatives are those of the exact solution."""
-    method = conjugate_gradient if definite else minres
 
     def run(A: Product, b: Vector) -> tuple[Vector, tuple[Array, Array]]:
-        scale = size_of(b)
-        b = b / scale
-        length = norm(b)
-        goal = tolerance * length
-
-        # A method's running residual drifts from the true one, so it is restarted for as long as that helps.
-        def restart(state: tuple[Array, ...]) -> Any:
-            x, r, left, used, _ = state
-            change, products = method(A, r, goal / 2, budget - used, M)
-            r = b - A(x + change)
-            # Conjugate gradient's first answer is a good step even if its residual is large.
-            keep = (norm(r) < left) | (definite & (used == 0) & jnp.isfinite(norm(r)))
-            again = norm(r) < left / 2
-            return jnp.where(keep, x + change, x), r, jnp.where(keep, norm(r), left), used + products, again
-
-        def unfinished(state: tuple[Array, ...]) -> Array:
-            *_, left, used, again = state
-            return again & (left > goal) & (used < budget)
-
-        start = (jnp.zeros_like(b), b, length, jnp.int32(0), jnp.array(True))
-        x, _, left, used, _ = jax.lax.while_loop(unfinished, restart, start)
+        search = Search.start(b, definite, M).resumed(A, M, tolerance, budget, budget)
         # A float count, since custom_linear_solve cannot differentiate past an integer.
-        return x * scale, (left / jnp.where(length == 0, 1, length), used.astype(b.dtype))
+        return search.x * search.scale, (search.residual, search.used.astype(b.dtype))
 
     x, report = jax.lax.custom_linear_solve(A, b, run, symmetric=True, has_aux=True)
     residual, used = jax.lax.stop_gradient(report)
+    return _solution(x, residual, used, tolerance)
+
+
+def solve_system(system: System, arguments: tuple[Any, ...], tolerance: Any, budget: Any, definite: bool) -> Solution:
+    """`solve`, compiled. On concrete values it returns to Python often, so that it can be interrupted."""
+    if is_tracing(arguments, tolerance, budget):
+        return _at_once(Static([system, definite]), arguments, tolerance, budget)
+    A, M, b, (stride, pause), progress = _begun(Static([system, definite]), arguments, tolerance, budget)
+    while progress.solution is None or progress.unfinished:
+        pause, began = min(pause + stride, budget), time.perf_counter()
+        progress = _resumed(A, M, progress.search, b, tolerance, budget, pause)
+        jax.block_until_ready(progress.unfinished)
+        stride = 1 + int(stride * min(10, _SECONDS_AT_ONCE / (time.perf_counter() - began)))
+    return progress.solution
+
+
+@compiled
+def _at_once(settings: Static, arguments: tuple[Any, ...], tolerance: Any, budget: Any) -> Solution:
+    system, definite = settings
+    A, b, M = system(*arguments)
+    flat, unravel = ravel_pytree(b)
+    solution = solve(A, flat, tolerance, budget, definite, M)
+    return solution._replace(value=unravel(solution.value))
+
+
+@compiled
+def _begun(
+    settings: Static, arguments: tuple[Any, ...], tolerance: Any, budget: Any
+) -> tuple[Program, Program | None, Tree, Static, _Progress]:
+    """A and M leave with the forward pass and the factors as their constants, so no later stretch repeats those."""
+    system, definite = settings
+    A, b, M = system(*arguments)
+    flat = ravel_pytree(b)[0]
+    product, guess = freeze(A, flat), None if M is None else freeze(M, flat)
+    work = sum(each.work + sum(map(np.size, each.constants)) for each in (product, guess) if each)
+    search, stride = Search.start(flat, definite, M), 1 + _NUMBERS_AT_ONCE // work
+    if stride < _MANY_PRODUCTS:
+        return product, guess, b, Static([stride, 0]), _Progress(search)
+    # A second call would take as long as a small solve itself.
+    return product, guess, b, Static([stride, stride]), _resumed(product, guess, search, b, tolerance, budget, stride)
+
+
+@compiled
+def _resumed(
+    A: Program, M: Program | None, search: Search, b: Tree, tolerance: Any, budget: Any, pause: Any
+) -> _Progress:
+    search = search.resumed(A, M, tolerance, budget, pause)
+    solution = _solution(search.x * search.scale, search.residual, search.used, tolerance)
+    value = ravel_pytree(b)[1](solution.value)
+    return _Progress(search, solution._replace(value=value), search.unfinished(tolerance, budget))
+
+
+def _solution(x: Vector, residual: Array, used: Array, tolerance: Any) -> Solution:
     return Solution(x, residual, (residual <= tolerance) & jnp.isfinite(x).all(), used.astype(jnp.int32))
 
 
