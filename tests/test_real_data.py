@@ -174,7 +174,8 @@ def test_a_bfloat16_model_with_a_scan_runs_in_its_own_precision():
     for dtype in (jnp.bfloat16, jnp.float32):
         weights, inputs = (jnp.asarray(a, jnp.bfloat16).astype(dtype) for a in (W[:, :2], X))
         G = metrics.gauss_newton(recurrent, weights, inputs, Y[:, 0] % 2)
-        found.append((G.dense(), G.solve(weights, 0.1).value, metrics.tangent_kernel(recurrent, weights, inputs)))
+        solution = G.solve(weights, 0.1, max_iterations=1000)  # bfloat16 cannot reach the default tolerance
+        found.append((G.dense(), solution.value, metrics.tangent_kernel(recurrent, weights, inputs)))
     for narrow, wide in zip(*found, strict=True):
         assert 0 < np.linalg.norm(narrow - wide) < 0.05 * np.linalg.norm(wide)
 

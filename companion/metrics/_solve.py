@@ -133,7 +133,8 @@ def warn_unless_converged(what: str, mend: str, residual: Any, converged: Any, i
         report = partial(warn_unless_converged, what, mend)
         jax.debug.callback(report, jax.lax.stop_gradient(residual), converged, iterations)
     elif not converged:
-        wider = "" if residual.dtype == np.float64 else f" Rounding may be the cause: try {ENABLE_FLOAT64}."
+        rounding = f" Rounding may be the cause: raise tolerance, or run the model in float64, with {ENABLE_FLOAT64}."
+        wider = "" if residual.dtype == np.float64 else rounding
         warn(
             f"{what} has not converged: after {int(iterations):,} iterations its residual is {float(residual):.2g} of "
             f"the gradient. {mend}{wider} To accept an unfinished answer, set max_iterations."
