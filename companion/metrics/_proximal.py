@@ -24,7 +24,12 @@ from companion.metrics._newton import minimise
 from companion.metrics._solve import Solution
 from companion.metrics._trees import Tree, vouched_for
 
-_MOST_NEWTON_STEPS = 1000
+
+class _Default(int):
+    """A limit that the caller did not choose, so stopping at it deserves a warning."""
+
+
+_MOST_ITERATIONS = _Default(1000)
 
 
 def proximal_step(
@@ -35,7 +40,7 @@ def proximal_step(
     *,
     approximation: str | None = None,
     tolerance: Scalar | None = None,
-    max_iterations: Integer | None = None,
+    max_iterations: Integer = _MOST_ITERATIONS,
 ) -> Solution:
     """Lower a cost without going far. The new point is the `Solution`'s `.value`.
 
@@ -54,7 +59,7 @@ def proximal_step(
         approximation: None, "linear" or "quadratic".
         tolerance: The residual to stop at, relative to |∇𝒥(w)|: by default 1e-4, or 1e-10 in float64.
         max_iterations: The most iterations of a linear solve, and the most Newton steps for the exact one.
-            By default they are 10,000 and 1,000, and it warns if it has not converged.
+            Unless you set it, a step that has not converged warns.
 
     >>> bowl = lambda u: jnp.sum(u**2) / 2
     >>> [float(proximal_step(bowl, 8.0, strength=1.0, approximation=a).value) for a in (None, "linear", "quadratic")]
@@ -64,14 +69,13 @@ def proximal_step(
     if approximation not in (None, "linear", "quadratic"):
         raise ValueError(f'approximation must be None, "linear" or "quadratic", got {approximation!r}.')
     rho, w = divergence_named(rho), point("w", w)
-    limit = _solve.MOST_PRODUCTS if approximation else _MOST_NEWTON_STEPS
     solution, slopes = _step(
         traced(one_number("cost", cost), w),
         traced(one_number("rho", rho), w, w),
         w,
         _solve.positive("strength", strength),
         _solve.checked_tolerance(tolerance, ravel_pytree(w)[0].dtype),
-        limit if max_iterations is None else _arguments.whole_number("max_iterations", max_iterations),
+        _arguments.whole_number("max_iterations", max_iterations),
         Static([approximation]),
     )
     if not is_traced(slopes) and not np.isfinite(slopes):
@@ -80,7 +84,7 @@ def proximal_step(
             "sum of squares, not through a norm."
         )
     vouched_for("The step", solution)
-    if max_iterations is None:
+    if max_iterations is _MOST_ITERATIONS:
         _solve.warn_unless_converged("The step", "Raise strength, or add a little of euclidean to rho.", *solution[1:])
     return solution
 
