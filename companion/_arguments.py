@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from companion import _labels
 from companion._diagnostics import wider_range
 from companion._precision import is_traced, to_device, working_dtype
 from companion._program import Program, freeze
@@ -31,6 +32,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 def as_numpy(name: str, value: Any) -> np.ndarray:
     """Concrete real numbers or booleans, in their own type. Lists and the columns of tables will do."""
+    if _has_masked_entries(value):
+        raise ValueError(f"{name} has masked entries. Leave out their rows, or give them values with .filled(value).")
     try:
         array = np.asarray(value)
     except ValueError:
@@ -44,10 +47,17 @@ def as_numpy(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def _has_masked_entries(value: Any) -> bool:
+    """NumPy would drop the mask, and read whatever lies under it."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_masked_entries, value))
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
+
+
 def category_codes(labels: Any) -> Any:
     """Named categories, as in a pandas Categorical of words, are numbered in their order."""
-    column = getattr(labels, "cat", labels)
-    return column.codes if hasattr(column, "categories") and column.categories.dtype.kind not in "biuf" else labels
+    column = _labels.named_categories(labels)
+    return labels if column is None else column.codes
 
 
 def host_array(name: str, value: Any) -> Float[np.ndarray, "..."]:
@@ -144,21 +154,24 @@ def inputs(X: Any, name: str = "X") -> tuple[Float[Any, "inputs features"], np.d
 
 def rows_and_columns(X: Any, X2: Any, name: str = "X2") -> tuple[Any, Any, np.dtype]:
     """The inputs of a kernel. `X2` may be None."""
-    X, dtype = inputs(X)
+    rows, dtype = inputs(X)
     if X2 is None:
-        return X, None, dtype
-    X2, other = inputs(X2, name)
-    if X2.shape[1] != X.shape[1]:
-        raise ValueError(f"{name} must have the same number of features as X, {X.shape[1]}, got {X2.shape[1]}.")
-    return X, X2, np.promote_types(dtype, other)
+        return rows, None, dtype
+    columns, other = inputs(X2, name)
+    if columns.shape[1] != rows.shape[1]:
+        raise ValueError(f"{name} must have the same number of features as X, {rows.shape[1]}, got {columns.shape[1]}.")
+    _labels.require_same_names(name, _labels.column_names(name, X2), "X", _labels.column_names("X", X))
+    return rows, columns, np.promote_types(dtype, other)
 
 
-def targets(y: Any, examples: int) -> Float[Any, "examples ..."]:
+def targets(y: Any, X: Any) -> Float[Any, "examples ..."]:
+    """`X` is as the caller gave it, with any labels."""
     array, _ = real_numbers("y", y)
-    if array.ndim not in (1, 2) or len(array) != examples or not array.size:
+    if array.ndim not in (1, 2) or len(array) != len(X) or not array.size:
         raise ValueError(
-            f"y must have shape ({examples},) or ({examples}, outputs), a row for each of X, got {array.shape}."
+            f"y must have shape ({len(X)},) or ({len(X)}, outputs), a row for each of X, got {array.shape}."
         )
+    _labels.require_same_rows(X, y)
     return array
 
 

@@ -43,7 +43,7 @@ def checked(net: Any, X: Any, y: Any, X_test: Any, noise: Any) -> Data:
     if X_test is None:
         raise TypeError("X_test must hold the inputs at which to predict. If you want only the evidence, pass X[:1].")
     beside, (X, X_test, dtype) = X, _arguments.rows_and_columns(X, X_test, "X_test")
-    y, noise = _arguments.targets(y, len(X)), _arguments.scalar("noise", noise)
+    y, noise = _arguments.targets(y, beside), _arguments.scalar("noise", noise)
     _arguments.require_variance("noise", noise)
     if is_traced(noise):
         y = _arguments.nan_unless(noise >= 0, y)

@@ -84,7 +84,7 @@ def end_of_training(
     """
     require_mlp(net)
     beside, (X, X_test, dtype) = X, _arguments.rows_and_columns(X, X_test, "X_test")
-    y, sizes = _arguments.targets(y, len(X)), sizes_of(net, X.shape[1])
+    y, sizes = _arguments.targets(y, beside), sizes_of(net, X.shape[1])
     require_shapes(params, sizes)
     if y.size != len(X) * sizes[-1]:
         raise ValueError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from companion import _arguments
+from companion import _arguments, _labels
 from companion._arrays import for_each, namespace
 from companion._diagnostics import require_memory
 from companion._precision import is_traced, is_tracing, to_device, working_dtype
@@ -75,8 +75,9 @@ def train(
     ((2, 2, 50), [[False, False], [True, True]])
     """
     key, nets = _arguments.random_key(key), _checked_nets(net)
+    given = X
     X, scaling = to_device(_arguments.inputs(X)[0], working_dtype(), X), _checked_scaling(scaling, nets)
-    named, T = objective(nets[0], X, y, loss)
+    named, T = objective(nets[0], given, y, loss, X.dtype)
     etas, axes = _checked_learning_rates(learning_rate, None if isinstance(net, MLP) else len(nets))
     grid, steps = (*axes, _arguments.whole_number("seeds", seeds)), _arguments.whole_number("steps", steps)
     batch_size = None if batch_size is None else _arguments.whole_number("batch_size", batch_size)
@@ -114,7 +115,11 @@ def train(
         history = _arguments.nan_unless(~jnp.isnan(T).any(), history)
     # The variances may be traced, and are in the layout.
     described = Description(
-        tuple(each.replace(C_W=1.0, C_b=0.0, gamma=0.0) for each in nets), not isinstance(net, MLP), loss
+        nets=tuple(each.replace(C_W=1.0, C_b=0.0, gamma=0.0) for each in nets),
+        listed=not isinstance(net, MLP),
+        loss=loss,
+        features=_labels.column_names("X", given),
+        outputs=_labels.output_names(y),
     )
     loss_history, diverged, layout, initial, final = jax.device_put(
         (history[..., :-1], xp.isinf(history[..., -1]), layout, initial, final)

@@ -45,7 +45,7 @@ def mean_end_of_training(
     if is_traced(net, X, y, X_test, learning_rate, lambda_b, lambda_W):
         raise TypeError("mean_end_of_training needs concrete arguments: call it outside jit, vmap and grad.")
     beside, (X, X_test, dtype) = X, _arguments.rows_and_columns(X, X_test, "X_test")
-    y, (eta, newton) = _arguments.targets(y, len(X)), step_size(learning_rate, algorithm, len(X))
+    y, (eta, newton) = _arguments.targets(y, beside), step_size(learning_rate, algorithm, len(X))
     inputs, N, k = np.concatenate([X, X_test]), y.size, y.size // len(X)
     if len(inputs) > flow.MOST_TANGENT_INPUTS:
         raise ValueError(

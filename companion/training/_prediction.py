@@ -77,7 +77,7 @@ def predict(
     1.500 0.000 True
     """
     beside, (X, X_test, dtype) = X, _arguments.rows_and_columns(X, X_test, "X_test")
-    y, ridge = _arguments.targets(y, len(X)), _arguments.scalar("ridge", ridge)
+    y, ridge = _arguments.targets(y, beside), _arguments.scalar("ridge", ridge)
     if not is_traced(ridge) and ridge < 0:
         raise ValueError(f"ridge is a penalty, so it cannot be negative: use 0 or more, not {ridge:g}.")
     y = _arguments.nan_unless(ridge >= 0, y)

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from companion import _arguments
+from companion import _arguments, _labels
 from companion._compiling import Static, compiled
 from companion._diagnostics import require_memory
 from companion._precision import is_traced, to_device
 from companion._program import Program
 from companion._types import Inputs
+from companion.metrics import Family
 from companion.network import MLP, sizes_of
 from companion.training import _padded
 from companion.training._objective import objective
@@ -26,6 +27,9 @@ class Description(NamedTuple):
     # Whether the networks have an axis in the grid.
     listed: bool
     loss: str
+    # The labels of the training data, which later tables must share.
+    features: _labels.Names = None
+    outputs: _labels.Names = None
 
 
 @jax.tree_util.register_dataclass
@@ -72,9 +76,8 @@ class Runs:
 
     def apply(self, X: Inputs) -> Float[Array, "*grid inputs outputs"]:
         """The outputs of every trained network."""
-        X, (*_, width, features) = self._inputs(X), self._final["first"]["W"].shape
-        if X.shape[1] != features:
-            raise ValueError(f"X must have the {features} features of the training inputs, got {X.shape[1]}.")
+        X = self._inputs(X)
+        width = self._final["first"]["W"].shape[-2]
         require_memory(
             f"The outputs of {self.diverged.size:,} runs on {len(X):,} inputs",
             len(X) * (self.diverged.size * sizes_of(self._net, 1)[-1] + 4 * width) * X.dtype.itemsize,
@@ -84,15 +87,17 @@ class Runs:
 
     def cost(self, X: Inputs, y: Any) -> Float[Array, "*grid"]:
         """The loss that was trained on, averaged over these examples."""
-        named, T = objective(self._net, self._inputs(X), y, self._description.loss)
-        return _mean_loss(Static([named.losses]), self.apply(X), T)
+        Z = self.apply(X)
+        named, T = self._objective(X, y, self._description.loss)
+        return _mean_loss(Static([named.losses]), Z, T)
 
     def accuracy(self, X: Inputs, y: Any) -> Float[Array, "*grid"]:
         """The share of examples whose largest output is at their label. `y` is labels from 0, or one-hot rows."""
         if sizes_of(self._net, 1)[-1] == 1:
             raise ValueError("accuracy needs an output for each class, but the network has one. Use cost or apply.")
-        _, T = objective(self._net, self._inputs(X), y, "cross_entropy")
-        return _share_right(self.apply(X), T)
+        Z = self.apply(X)
+        _, T = self._objective(X, y, "cross_entropy")
+        return _share_right(Z, T)
 
     def __repr__(self) -> str:
         diverged = "" if is_traced(self) else f", {np.sum(self.diverged)} diverged"
@@ -103,7 +108,16 @@ class Runs:
         return self._description.nets[0]
 
     def _inputs(self, X: Any) -> Array:
-        return to_device(_arguments.inputs(X)[0], self.loss.dtype, X)
+        array, _ = _arguments.inputs(X)
+        features = self._final["first"]["W"].shape[-1]
+        if array.shape[1] != features:
+            raise ValueError(f"X must have the {features} features of the training inputs, got {array.shape[1]}.")
+        _labels.require_same_names("X", _labels.column_names("X", X), "the training X", self._description.features)
+        return to_device(array, self.loss.dtype, X)
+
+    def _objective(self, X: Inputs, y: Any, loss: str) -> tuple[Family, Array]:
+        _labels.require_same_names("y", _labels.output_names(y), "the training y", self._description.outputs)
+        return objective(self._net, X, y, loss, self.loss.dtype)
 
     def _on_grid(self, values: Any) -> Any:
         return values.reshape(*self.diverged.shape, *values.shape[1:])
