@@ -82,6 +82,62 @@ def test_four_variables_with_slopes_against_a_product_rule():
     found, error = gaussian.covariances(profile_of("tanh"), K, "σ″_a σ_b σ′_c σ_d")
     assert error < 1e-4
     np.testing.assert_allclose(found, exact, atol=1e-5)
+    shuffled, _ = gaussian.covariances(profile_of("tanh"), K, "σ′_c σ″_a σ_d σ_b")
+    np.testing.assert_allclose(shuffled, exact, atol=1e-5)
+
+
+UNEQUAL = np.array([[1.0, 0.3], [0.3, 0.6]])
+
+
+def tensors():
+    return gaussian.Tensors(profile_of("tanh"), UNEQUAL, np.arange(2), 1e-3)
+
+
+@pytest.mark.parametrize("formula", ["σ″_a σ_b", "σ_b σ″_a", "σ_b ∂_a σ′_a", "σ_a σ_b ∂_a²"])
+def test_subscripts_name_the_axes_of_a_pair(formula):
+    apart = reference.pair_mean(TANH[2], TANH[0], 0.3, 1.0, 0.6)
+    together = reference.mean(lambda z: TANH[2](z) * TANH[0](z), 1.0)
+    assert two("tanh", UNEQUAL, formula) == pytest.approx(apart, abs=1e-8)
+    np.testing.assert_allclose(tensors().pair(formula)[0], [together, apart], atol=1e-8)
+
+
+def test_subscripts_name_the_axes_of_four():
+    exact = reference.pair_mean(TANH[2], lambda z: TANH[0](z) * TANH[1](z) ** 2, 0.3, 1.0, 0.6)
+    formula = "σ′_d σ_b σ″_a σ′_c"
+    assert tensors().four(formula)[0, 1, 1, 1] == pytest.approx(exact, abs=1e-8)
+    means = reference.pair_mean(TANH[2], TANH[0], 0.3, 1.0, 0.6) * reference.mean(lambda z: TANH[1](z) ** 2, 0.6)
+    assert tensors().covariance(formula)[0, 1, 1, 1] == pytest.approx(exact - means, abs=1e-8)
+
+
+AVERAGES = {
+    "single": lambda formula: one("tanh", 1.0, formula),
+    "hermite": lambda formula: gaussian.hermite_coefficients(profile_of("tanh"), np.array(1.0), formula),
+    "pairs": lambda formula: two("tanh", UNEQUAL, formula),
+    "half": lambda formula: gaussian.pairs(profile_of("tanh"), gaussian.Gram.overlaps(UNEQUAL, None), formula),
+    "pair": lambda formula: tensors().pair(formula),
+    "four": lambda formula: tensors().four(formula),
+}
+
+
+@pytest.mark.parametrize(
+    ("average", "formula", "message"),
+    [
+        ("single", "σ_a² σ_b²", "no subscript"),
+        ("single", "σ σ_a", "no subscript"),
+        ("single", "∂²", "lacks a σ"),
+        ("single", "∂′ σ", "not of the form"),
+        ("hermite", "σ_a σ_b", "no subscript"),
+        ("pairs", "σ_a σ", "subscripts a, b"),
+        ("pairs", "σ_a ∂_b", "lacks a σ"),
+        ("half", "σ′_a σ_b", "not symmetric"),
+        ("pair", "σ_a σ_c", "subscripts a, b"),
+        ("four", "σ_a σ_b σ_c²", "lacks a σ"),
+        ("four", "σ_a σ_b σ_c σ_d σ_e", "subscripts a, b, c, d"),
+    ],
+)
+def test_a_formula_with_no_meaning_is_refused(average, formula, message):
+    with pytest.raises(ValueError, match=message):
+        AVERAGES[average](formula)
 
 
 @pytest.mark.parametrize(

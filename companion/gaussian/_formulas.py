@@ -1,7 +1,7 @@
 """What to average, written as on the page: "σ²", "∂² σ′²", "σ″_a σ_b", "σ_a σ_b σ′_c σ′_d".
 
-A subscript names the variable, and a ∂ acts on every factor of its variable. Where a derivative of σ has a delta
-function, it is moved onto the Gaussian density by parts.
+A subscript names the variable, and a ∂ acts on every factor of its variable, so the order of the words plays no part.
+Where a derivative of σ has a delta function, it is moved onto the Gaussian density by parts.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections import Counter
 from functools import cache
 from typing import Any, NamedTuple
 
-_TOKEN = re.compile(r"(σ|∂)([′″‴]?)(?:_([a-z]))?([²³⁴]?)")
+_TOKEN = re.compile(r"(σ[′″‴]?|∂)(?:_([a-z]))?([²³⁴]?)")
 
 
 class Factor(NamedTuple):
@@ -28,18 +28,26 @@ class Factor(NamedTuple):
 
 
 @cache
-def parse(formula: str) -> tuple[Factor, ...]:
-    """A factor for each variable, in the order in which they first appear."""
-    factors: dict[str, Factor] = {}
+def parse(formula: str, variables: str = "") -> tuple[Factor, ...]:
+    """A factor for each of the subscripts in `variables`, in that order. One variable alone has no subscript."""
+    subscripts = list(variables) or [""]
+    wanted = f"the subscripts {', '.join(variables)}" if variables else "one variable, with no subscript"
+    outer = dict.fromkeys(subscripts, 0)
+    orders: dict[str, list[int]] = {subscript: [] for subscript in subscripts}
     for word in formula.split():
         if not (match := _TOKEN.fullmatch(word)):
-            raise ValueError(f"{word!r} in {formula!r} is not of the form σ′_a² or ∂_a².")
-        symbol, primes, variable, power = match.groups()
-        outer, orders = factors.get(variable, Factor(0, ()))
-        times = " ²³⁴".index(power or " ") + 1
-        added = [" ′″‴".index(primes or " ")] * times * (symbol == "σ")
-        factors[variable] = Factor(outer + times * (symbol == "∂"), tuple(sorted([*orders, *added])))
-    return tuple(factors.values())
+            raise ValueError(f"{word!r} in formula {formula!r} is not of the form σ′_a² or ∂_a².")
+        symbol, subscript, power = match.groups("")
+        if subscript not in subscripts:
+            raise ValueError(f"formula {formula!r} has {word!r}, but this average is over {wanted}. Use no other.")
+        times = ("", "²", "³", "⁴").index(power) + 1
+        if symbol == "∂":
+            outer[subscript] += times
+        else:
+            orders[subscript] += [("σ", "σ′", "σ″", "σ‴").index(symbol)] * times
+    if not all(orders.values()):
+        raise ValueError(f"formula {formula!r} lacks a σ: this average is over {wanted}. Give each variable one.")
+    return tuple(Factor(outer[subscript], tuple(sorted(orders[subscript]))) for subscript in subscripts)
 
 
 @cache

@@ -39,11 +39,11 @@ _ORDERINGS = list(itertools.permutations(range(4)))
 def covariances(
     sigma: Profile, K: Float[Any, "m m"], formula: str | tuple[Factor, ...], accuracy: float = LATTICE_ACCURACY
 ) -> tuple[Float[Any, "m m m m"], Any]:
-    """The covariance of the first two factors with the last two, and its error relative to their deviations.
+    """The covariance of the factors in a and b with those in c and d, and its error relative to their deviations.
 
     On concrete values the lattice is refined until that error is below `accuracy`.
     """
-    xp, m, factors = namespace(K), len(K), parse(formula) if isinstance(formula, str) else formula
+    xp, m, factors = namespace(K), len(K), parse(formula, "abcd") if isinstance(formula, str) else formula
     if any(factor.outer or factor.orders[-1] > sigma.shape.smoothness for factor in factors):
         raise ValueError("activation has a kink, whose delta function a lattice cannot see. Use a smooth activation.")
     index, errors = np.indices((m,) * 4), []

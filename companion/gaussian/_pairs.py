@@ -35,11 +35,14 @@ _NODES_WORTH_COMPILING = 2**20
 
 
 def pairs(sigma: Profile, K: Gram, formula: str, equal_too: bool = True) -> Gram:
-    """⟨formula⟩ for each pair of inputs, whose covariances are K. A formula that is not symmetric needs `Gram.of`.
+    """⟨formula⟩ for each pair of inputs, whose covariances are K, with a in the rows and b in the columns.
 
     Two delta functions have a mean only at different inputs. Without `equal_too`, equal ones get 0.
     """
-    return pair_means(sigma, K, parse(formula), equal_too)
+    of_a, of_b = parse(formula, "ab")
+    if of_a != of_b and K.tiling.columns is None:
+        raise ValueError(f"formula {formula!r} is not symmetric, but K keeps only one half. Make K with Gram.of.")
+    return pair_means(sigma, K, (of_a, of_b), equal_too)
 
 
 @np.errstate(all="ignore")

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from companion._arrays import einsum, namespace
-from companion.gaussian._formulas import Factor, parse
+from companion.gaussian._formulas import Factor, merge, parse
 from companion.gaussian._four_point import covariances
 from companion.gaussian._gram import Gram
 from companion.gaussian._pairs import pair_means
@@ -29,7 +29,7 @@ class Tensors:
 
     def pair(self, formula: str, derivatives: int = 0) -> Any:
         """⟨∂_e ∂_f … formula⟩ as [a, b, e, f, …], for a formula in a and b. It is 0 unless each of e, f … is a or b."""
-        (f, g), xp, m = parse(formula), namespace(self._K), len(self._K)
+        (f, g), xp, m = parse(formula, "ab"), namespace(self._K), len(self._K)
         parts = [self._pair(f, g, derivatives - on_b, on_b) for on_b in range(derivatives + 1)]
         found = xp.stack([parts[choice.bit_count()] for choice in range(2**derivatives)])[..., None]
         on_a_or_b = np.eye(m, dtype=self._K.dtype)[np.indices((m, m))]
@@ -38,16 +38,16 @@ class Tensors:
         return found.reshape((m,) * (2 + derivatives))
 
     def four(self, formula: str) -> Float[Any, "m m m m"]:
-        """⟨formula⟩, for a factor in each of four variables."""
-        factors = parse(formula)
+        """⟨formula⟩ as [a, b, c, d]."""
+        factors = parse(formula, "abcd")
         order = sorted(range(4), key=factors.__getitem__)
         a, b, c, d = (factors[k] for k in order)
         whole = self._covariance((a, b, c, d)) + self._pair(a, b)[:, :, None, None] * self._pair(c, d)
         return whole.transpose(*np.argsort(order).tolist())
 
     def covariance(self, formula: str) -> Float[Any, "m m m m"]:
-        """That of the first two factors with the last two."""
-        return self._covariance(parse(formula))
+        """That of the factors in a and b with those in c and d, as [a, b, c, d]."""
+        return self._covariance(parse(formula, "abcd"))
 
     def _covariance(self, factors: tuple[Factor, ...]) -> Any:
         if factors not in self._known:
@@ -66,8 +66,8 @@ class Tensors:
             self._errors.append(found.error)
         if on_b:
             return apart
-        together = Factor(on_a, tuple(sorted(f.orders + g.orders)))
-        return xp.where(self._copies[:, None] == self._copies, self._single(together), apart)
+        together = sum(weight * self._single(factor.derivative(on_a)) for factor, weight in merge(f, g).items())
+        return xp.where(self._copies[:, None] == self._copies, together, apart)
 
     def _single(self, factor: Factor) -> Any:
         if factor not in self._known:
