@@ -161,3 +161,48 @@ def test_transformations(x64):
     for a, b in zip(found, exact, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-12)
     np.testing.assert_allclose(jax.jit(linear.spread)(UNEQUAL, x), linear.spread(UNEQUAL, x))
+
+
+def as_polynomials(C_W, x):
+    """Each result beside its formula, for three layers of width 10."""
+    net, G2 = MLP(3, 10, "linear", C_W), jnp.cumprod(C_W * jnp.ones(3)) * jnp.mean(x**2)
+    X, ratio = jnp.stack([x, jnp.array([1.0, 2.0])]), 1.2 ** np.arange(3)
+    return [
+        (linear.correlator(net, x, 2), G2),
+        (linear.correlator(net, x, 4), G2**2 * ratio),
+        (linear.correlator(net, x, 4, connected=True), G2**2 * (ratio - 1)),
+        (linear.spread(net, x), G2**2 * (1.2 * ratio - 1)),
+        (linear.kernel(net, X), jnp.cumprod(C_W * jnp.ones(3))[:, None, None] * (X @ X.T) / 2),
+    ]
+
+
+@jax.jit
+def two_derivatives(point):
+    def results(point):
+        return as_polynomials(point[:3], point[3:])
+
+    return results(point), jax.jacrev(results)(point), jax.hessian(results)(point)
+
+
+@pytest.mark.parametrize("C_W", [[0.0, 0.0, 0.0], [2.0, 0.0, 3.0], [1e-20, 1.0, 1.0], [2.0, 0.5, 3.0]])
+@pytest.mark.parametrize("x", [[0.0, 0.0], [1.0, -3.0]])
+def test_derivatives_at_and_near_zero(x64, C_W, x):
+    for order in two_derivatives(np.array(C_W + x)):
+        for found, exact in order:
+            np.testing.assert_allclose(found, exact, rtol=1e-12, atol=1e-12)
+
+
+def test_a_slope_at_zero_keeps_the_range_of_the_logarithms():
+    def last(first, order):
+        # The product leaves float32 on the way, and comes back.
+        net = MLP(5, 9, "linear", [first, 1e30, 1e30, 1e-30, 1e-25])
+        return linear.correlator(net, [1.0], order)[-1]
+
+    assert jax.value_and_grad(last)(0.0, 2) == (0, pytest.approx(1e5, rel=1e-4))
+    assert jax.value_and_grad(last)(0.0, 4) == (0, 0)
+    assert not linear.correlator(MLP(5, 9, "linear", 1e30), [0.0], 2).any()
+
+
+@pytest.mark.parametrize(("order", "curvature"), [(4, 2**2), (6, 6**2 - 3 * 2**2)])
+def test_curvature_of_the_scaling_limit_at_zero(order, curvature):
+    assert jax.hessian(lambda r: linear.scaling_limit(r, order, connected=True))(0.0) == pytest.approx(curvature)

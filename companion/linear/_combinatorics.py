@@ -7,16 +7,16 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from companion import _arguments
+from companion._arrays import constant
 from companion._diagnostics import require_memory, warn
 from companion._precision import is_traced
 from companion._types import Integer, Numbers
-from companion.linear._scale import exponentiate, safe_log
+from companion.linear._scale import Scaled
 
 _MOST_CONNECTED_ORDER = 40
 _MOST_LOOP_ORDER = 2000
@@ -66,24 +66,29 @@ def scaling_limit(r: Numbers, order: Integer, *, connected: bool = False, log: b
     if not is_traced(r) and (_arguments.host_array("r", r) < 0).any():
         raise ValueError("r is depth divided by width, so it cannot be negative. Use 0 or more.")
     m = _half(order)
-    logarithm = m * (m - 1.0) * ratio
+    share = Scaled(jnp.ones_like(ratio), jnp.zeros_like(ratio))
     if connected and m > 1:
         _require_connected_order(order)
-        # With p = 1 − e^(−2r), connected / full is the chance that a random graph on m points, with
-        # each edge present with probability p, is connected: a sum with no cancellation.
-        counts = _connected_graphs(m)
-        edges = np.arange(m - 1, len(counts))
-        log_counts = np.array([math.log(counts[k]) for k in edges], ratio.dtype)
-        log_p = safe_log(-jnp.expm1(-2 * ratio))[..., None]
-        absent = (len(counts) - 1 - edges).astype(ratio.dtype)
-        terms = log_counts + edges.astype(ratio.dtype) * log_p - 2 * ratio[..., None] * absent
-        share = jax.nn.logsumexp(jnp.where(ratio[..., None] > 0, terms, 0), axis=-1)
-        logarithm = jnp.where(ratio > 0, logarithm + share, -jnp.inf)
-    if log:
-        return logarithm
-    value = exponentiate("The limit", logarithm, "Pass log=True.")
-    # The logarithm cannot carry the slope at r = 0.
-    return jnp.where(ratio == 0, 2 * ratio, value) if connected and m == 2 else value
+        share = _connected_share(ratio, m)
+    limit = Scaled(share.factor, share.log_size + m * (m - 1.0) * ratio)
+    return limit.log() if log else limit.value("The limit", "Pass log=True.")
+
+
+def _connected_share(r: Float[Array, "..."], m: int) -> Scaled:
+    """The connected part over the full correlator, as a sum with no cancellation.
+
+    It is the chance that a random graph on m points is connected, if each edge is present with probability 1 − e^(−2r).
+    """
+    counts = _connected_graphs(m)
+    edges = np.arange(m - 1, len(counts), dtype=np.int32)
+    absent = len(counts) - 1 - edges
+    log_counts = np.array([math.log(counts[k]) for k in edges], r.dtype)
+    p = Scaled.of(-jnp.expm1(-2 * r[..., None]))
+    terms = log_counts + edges * p.log_size - 2 * r[..., None] * absent
+    largest = constant(terms.max(axis=-1))
+    # A product, since a power with an array of exponents has no second derivative at 0.
+    powers = jnp.repeat(p.factor, edges[-1], axis=-1).cumprod(axis=-1)[..., edges - 1]
+    return Scaled((powers * jnp.exp(terms - largest[..., None])).sum(axis=-1), largest)
 
 
 def log_ratios(widths: Sequence[int], m: int, connected: bool) -> Float[np.ndarray, " depth"]:

@@ -9,7 +9,7 @@ from companion._diagnostics import require_memory
 from companion._precision import is_traced, to_device
 from companion._types import Input, Inputs, Integer
 from companion.linear._combinatorics import log_ratios
-from companion.linear._scale import exponentiate, largest_entry, log_G2, log_gain, require_linear
+from companion.linear._scale import G2, Scaled, gain, largest_entry, require_linear
 from companion.network import MLP, sizes_of
 
 
@@ -32,13 +32,11 @@ def correlator(
     >>> [f"{G4:.2f}" for G4 in correlator(net, [1.0, -1.0], order=4)]
     ['1.00', '1.20', '1.44']
     """
-    log_scale = log_G2(net, x)
+    scale = G2(net, x)
     m, odd = divmod(_arguments.whole_number("order", order), 2)
-    if odd:
-        logarithm = jnp.full_like(log_scale, -jnp.inf)
-    else:
-        logarithm = float(m) * log_scale + log_ratios(net.widths, m, connected).astype(log_scale.dtype)
-    return logarithm if log else exponentiate(f"G_{order}", logarithm, "Pass log=True.")
+    log_ratio = np.full(net.depth, -np.inf) if odd else log_ratios(net.widths, m, connected)
+    G = scale.power(m).times_exp(log_ratio)
+    return G.log() if log else G.value(f"G_{order}", "Pass log=True.")
 
 
 def spread(net: MLP, x: Input, *, log: bool = False) -> Float[Array, " depth"]:
@@ -48,10 +46,10 @@ def spread(net: MLP, x: Input, *, log: bool = False) -> Float[Array, " depth"]:
     >>> [f"{variance:.2f}" for variance in spread(net, [1.0])]
     ['0.20', '0.44']
     """
-    log_scale = log_G2(net, x)
+    scale = G2(net, x)
     growth = np.cumsum(np.log1p(2 / np.array(sizes_of(net, 1)[1:], float)))
-    logarithm = 2 * log_scale + (growth + np.log(-np.expm1(-growth))).astype(log_scale.dtype)
-    return logarithm if log else exponentiate("The spread", logarithm, "Pass log=True.")
+    variance = scale.power(2).times_exp(growth + np.log(-np.expm1(-growth)))
+    return variance.log() if log else variance.value("The spread", "Pass log=True.")
 
 
 def kernel(net: MLP, X: Inputs) -> Float[Array, "depth inputs inputs"]:
@@ -70,10 +68,9 @@ def kernel(net: MLP, X: Inputs) -> Float[Array, "depth inputs inputs"]:
     )
     scale = largest_entry(X)
     overlap = jnp.matmul(X / scale, (X / scale).T, precision="highest") / X.shape[1]
-    log_size = log_gain(net, X.dtype).astype(X.dtype)[:, None, None] + (jnp.log(scale) + jnp.log(scale).T)
-    # An overlap of exactly 0 stays 0 under any gain, where 0 · ∞ would be NaN.
-    log_size = jnp.where((overlap == 0) & jnp.isinf(jnp.exp(log_size)), 0, log_size)
-    return overlap * exponentiate("The kernel", log_size, "Use correlator with log=True, or lower depth.")
+    factor, log_gain = (part.astype(X.dtype)[:, None, None] for part in gain(net, X.dtype))
+    G = Scaled(factor * overlap, log_gain + (jnp.log(scale) + jnp.log(scale).T))
+    return G.value("The kernel", "Use correlator with log=True, or lower depth.")
 
 
 def rank(net: MLP, features: Integer) -> int:

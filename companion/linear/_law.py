@@ -12,7 +12,7 @@ from scipy import special
 from companion import _arguments
 from companion._diagnostics import require_memory
 from companion._types import Input, Integer, Numbers
-from companion.linear._scale import exponentiate, log_G2
+from companion.linear._scale import G2, Scaled
 from companion.network import MLP, sizes_of
 
 
@@ -42,7 +42,7 @@ def log_norm(net: MLP, x: Input) -> LogNorm:
     >>> print(f"{law.mean[-1]:.2f} {law.variance[-1]:.2f}")
     -1.00 2.00
     """
-    log_scale = log_G2(net, x)
+    log_scale = G2(net, x).log()
     mean, variance = _cumulative_log_moments(net)
     return LogNorm(log_scale + mean.astype(log_scale.dtype), jnp.asarray(variance, log_scale.dtype))
 
@@ -57,7 +57,7 @@ def log_norm_density(net: MLP, x: Input, values: Numbers) -> Float[Array, "..."]
     >>> print(f"{log_norm_density(net, [1.0], 0.0):.4f}")  # 1/e
     0.3679
     """
-    log_scale = log_G2(net, x)[-1]
+    log_scale = G2(net, x).log()[-1]
     points = _arguments.real_array("values", values)
     mean, variance = (moment[-1] for moment in _cumulative_log_moments(net))
     # The trapezoid rule makes the density periodic. The period must outlast its slow left tail.
@@ -85,7 +85,7 @@ def sample(key: Array, net: MLP, x: Input, networks: Integer = 1000) -> Float[Ar
     (3, 8)
     """
     product_key, neuron_key = jax.random.split(_arguments.random_key(key))
-    log_scale = log_G2(net, x)[-1]
+    log_scale = G2(net, x).log()[-1]
     shape = _arguments.whole_number("networks", networks), sizes_of(net, 1)[-1]
     dtype = log_scale.dtype
     require_memory(f"networks={networks:,}", shape[0] * shape[1] * dtype.itemsize, "Draw fewer.")
@@ -96,7 +96,8 @@ def sample(key: Array, net: MLP, x: Input, networks: Integer = 1000) -> Float[Ar
 
     layers = jax.random.split(product_key, net.depth - 1), np.array(net.widths[:-1], dtype) / 2
     log_product, _ = jax.lax.scan(multiply, jnp.zeros(shape[0], dtype), layers)
-    deviation = exponentiate("The last layer", (log_scale + log_product) / 2, "Use log_norm at this depth.")
+    log_deviation = (log_scale + log_product) / 2
+    deviation = Scaled(jnp.ones((), dtype), log_deviation).value("The last layer", "Use log_norm at this depth.")
     return deviation[:, None] * jax.random.normal(neuron_key, shape, dtype)
 
 

@@ -1,6 +1,7 @@
 """G₂, the scale of every result, carried as a logarithm until the last step."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,47 @@ from companion._arrays import constant, namespace
 from companion._diagnostics import warn, warn_of_overflow, wider_range
 from companion._precision import is_traced, to_device
 from companion.network import MLP, layers_of, profile_of, require_mlp, require_no_norm
+
+
+class Scaled(NamedTuple):
+    """The numbers `factor` × exp(`log_size`).
+
+    The logarithm gives the range. It cannot hold a zero, nor the derivatives there, so those are left to the factor,
+    which is never large.
+    """
+
+    factor: Float[Any, "..."]
+    log_size: Float[Any, "..."]
+
+    @staticmethod
+    def of(values: Float[Any, "..."]) -> "Scaled":
+        """Numbers that are not negative. Each factor is 1 or 0, and carries all the derivatives."""
+        xp = namespace(values)
+        size = constant(xp.where(values == 0, 1, values))
+        return Scaled(values / size, xp.log(size))
+
+    def power(self, m: int) -> "Scaled":
+        return Scaled(self.factor**m, float(m) * self.log_size)
+
+    def times_exp(self, logarithm: Float[np.ndarray, "..."]) -> "Scaled":
+        return Scaled(self.factor, self.log_size + logarithm.astype(self.log_size.dtype))
+
+    def log(self) -> Float[Array, "..."]:
+        """The logarithm, with a finite gradient at 0."""
+        is_zero = self.factor == 0
+        return self.log_size + jnp.where(is_zero, -np.inf, jnp.log(jnp.where(is_zero, 1, self.factor)))
+
+    def value(self, what: str, mend: str) -> Float[Array, "..."]:
+        """The numbers themselves, with a warning where they leave the floating-point range."""
+        is_zero = self.factor == 0
+        # A zero stays 0 at any size, where 0 · ∞ would be NaN.
+        largest = math.floor(math.log(np.finfo(self.log_size.dtype).max))
+        size = jnp.exp(jnp.where(is_zero & (self.log_size > largest), largest, self.log_size))
+        value = self.factor * size
+        warn_of_overflow(what, value, mend)
+        if not is_traced(value) and (~np.asarray(is_zero) & np.isfinite(self.log_size) & (np.asarray(size) == 0)).any():
+            warn(f"{what} underflows {value.dtype} and is returned as 0. {mend}{wider_range(value.dtype)}")
+        return value
 
 
 def require_linear(net: Any) -> None:
@@ -27,18 +69,14 @@ def require_linear(net: Any) -> None:
             raise ValueError(f"net has {name}={value}, but these results need 0. Use net.replace({name}=0).")
 
 
-def safe_log(value: Float[Any, "*shape"]) -> Float[Any, "*shape"]:
-    """The logarithm, with a finite gradient at 0."""
-    xp = namespace(value)
-    return xp.where(value == 0, -np.inf, xp.log(xp.where(value == 0, 1, value)))
-
-
-def log_gain(net: MLP, dtype: Any) -> Float[Any, " depth"]:
-    """log ∏ C_W. It is NaN for a traced C_b or γ that is not 0, which no check could refuse."""
-    gain = safe_log(layers_of(net, 1, dtype, host=True).C_W).cumsum()
-    if not is_traced(net.C_b, net.gamma):
-        return gain
-    return _arguments.nan_unless((_held_fixed(jnp.asarray(net.C_b)) == 0).all() & (net.gamma == 0), jnp.asarray(gain))
+def gain(net: MLP, dtype: Any) -> Scaled:
+    """∏ C_W up to each layer. It is NaN for a traced C_b or γ that is not 0, which no check could refuse."""
+    C_W = Scaled.of(layers_of(net, 1, dtype, host=True).C_W)
+    log_size = C_W.log_size.cumsum()
+    if is_traced(net.C_b, net.gamma):
+        is_plain = (_held_fixed(jnp.asarray(net.C_b)) == 0).all() & (net.gamma == 0)
+        log_size = _arguments.nan_unless(is_plain, jnp.asarray(log_size))
+    return Scaled(C_W.factor.cumprod(), log_size)
 
 
 @jax.custom_jvp
@@ -60,18 +98,12 @@ def largest_entry(X: Float[Any, "*inputs features"]) -> Float[Any, "*inputs 1"]:
     return namespace(X).where(largest > 0, largest, 1)
 
 
-def log_G2(net: Any, x: Any) -> Float[Array, " depth"]:
-    """log G₂ at each layer, after checking the arguments."""
+def G2(net: Any, x: Any) -> Scaled:
+    """G₂ at each layer, after checking the arguments."""
     require_linear(net)
     values, dtype = _arguments.one_input(x)
     scale = largest_entry(values)
-    return to_device(log_gain(net, dtype) + 2 * safe_log(scale) + safe_log(((values / scale) ** 2).mean()), dtype, x)
-
-
-def exponentiate(what: str, logarithm: Float[Array, "*shape"], mend: str) -> Float[Array, "*shape"]:
-    """exp, with a warning where the result leaves the floating-point range."""
-    value = jnp.exp(logarithm)
-    warn_of_overflow(what, value, mend)
-    if not is_traced(value) and (np.isfinite(logarithm) & (np.asarray(value) == 0)).any():
-        warn(f"{what} underflows {value.dtype} and is returned as 0. {mend}{wider_range(value.dtype)}")
-    return value
+    square = Scaled.of(((values / scale) ** 2).mean(keepdims=True))
+    weights = gain(net, dtype)
+    log_size = weights.log_size + 2 * namespace(scale).log(scale) + square.log_size
+    return Scaled(to_device(weights.factor * square.factor, dtype, x), to_device(log_size, dtype, x))
