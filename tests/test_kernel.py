@@ -231,3 +231,11 @@ def test_tanh_in_float32_at_depth_10_000():
     found = flow.kernel(MLP(10_000, 1, "tanh"), [[1.0]])
     assert found.dtype == np.float32
     assert found[0, 0] == pytest.approx(K, rel=1e-6)
+
+
+def test_second_derivatives_of_a_linear_kernel_at_a_zero_input():
+    def own(x):
+        return flow.kernel(MLP(2, 9, "linear", 1.5), x[None])[0, 0]
+
+    # K = C_W² |x|²/2.
+    np.testing.assert_allclose(jax.hessian(own)(np.zeros(2, np.float32)), 1.5**2 * np.eye(2), rtol=1e-6)

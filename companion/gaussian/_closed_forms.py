@@ -40,7 +40,10 @@ def closed_single(sigma: Profile, total: Any, K: Float[Any, " n"], units: Any) -
             half = math.factorial(power) * special.rgamma(1 + (power - outer) / 2) / 2 ** (1 + (power - outer) / 2)
             mean = float(half * (right**degree + (-1) ** (power + outer) * left**degree))
             variance = K / of_z**2 if power >= outer else xp.maximum(K / of_z**2, np.finfo(K.dtype).eps ** 4)
-            value = mean * (of_z / of_sigma) ** degree * variance ** ((power - outer) / 2 if mean else 0)
+            # A whole power must be an integer, or its derivatives at K = 0 end in 0 · ∞.
+            exponent = (power - outer) / 2 if mean else 0.0
+            exponent = int(exponent) if exponent.is_integer() else exponent
+            value = mean * (of_z / of_sigma) ** degree * variance**exponent
         elif orders not in ((0, 0), (1, 1)):
             return None
         elif sigma.name == "sin" and outer and not outer % 2:
