@@ -8,14 +8,13 @@ from jaxtyping import Array
 
 from companion import _arguments, _labels
 from companion._precision import is_traced
-from companion._types import Inputs
 from companion.metrics import Family, family
 from companion.network import MLP, sizes_of
 
 _NAMES = ("cross_entropy", "squared_error")
 
 
-def objective(net: MLP, X: Inputs, y: Any, loss: Any, dtype: np.dtype) -> tuple[Family, Array]:
+def objective(net: MLP, X: Any, y: Any, loss: Any, dtype: np.dtype) -> tuple[Family, Array]:
     """The loss, and a row of targets for each example. `X` is as the caller gave it, with any labels."""
     if not isinstance(loss, str) or loss.lower() not in _NAMES:
         raise ValueError(f'loss must be "cross_entropy" or "squared_error", got {loss!r}.')
