@@ -8,8 +8,9 @@ repository:
   branch: "main"
 
 only_build_toc_files: true
-# only_build_toc_files alone still walks into .venv, and would take a chapter's .ipynb for its .md.
-exclude_patterns: [".*", _build, "**.ipynb"]
+# only_build_toc_files alone still reads hidden folders, such as .venv and a grading folder's .grading, and would take
+# a chapter's .ipynb for its .md.
+exclude_patterns: [".*", "**/.*", _build, "**.ipynb"]
 
 execute:
   execute_notebooks: cache

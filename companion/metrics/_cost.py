@@ -1,5 +1,6 @@
 """The cost that every curvature matrix belongs to."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def cost(
     return vouched_for("The loss", value)
 
 
-def batch_cost(losses: Partial, batch: Batch, theta: Theta) -> Float[Array, ""]:
+def batch_cost(losses: Callable[..., Any], batch: Batch, theta: Theta) -> Float[Array, ""]:
     Z = batch.outputs(theta)
     return (batch.shares * losses(batch, Z)(Z)).sum()
 

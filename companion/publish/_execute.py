@@ -78,6 +78,8 @@ def _run(chapter: Path, environment: dict[str, str], timeout: int) -> tuple[Note
         read_chapter(chapter),
         timeout=timeout,
         record_timing=False,
+        # On Python 3.14 a gentle stop fills the terminal with warnings of leaked semaphores.
+        shutdown_kernel="immediate",
         # Python's warnings reach the page and fail the build. What the compiler logs stays in the terminal.
         extra_arguments=["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"],
     ).execute(cwd=str(chapter.parent), env=environment)

@@ -66,7 +66,7 @@ function fill(field, entries) {
     save(field, true);
   };
   choice?.replaceChildren(
-    "Different entries were made here. Keep: ",
+    `Different entries were made for ${field.name}. Keep: `,
     ...entries.map((entry) => element("button", entry || "(blank)", keep(entry))),
   );
   choice?.toggleAttribute("hidden", entries.length < 2);
@@ -75,7 +75,7 @@ function fill(field, entries) {
 /** The marker has moved on by now, so what went wrong is listed where it stays in sight. */
 function showAlerts() {
   const undecided = fields.filter((field) => seen.get(field)?.length > 1 && !unsaved.has(field));
-  const problems = [...unsaved, ...undecided.map((field) => [field, "Different entries were made, so choose one."])];
+  const problems = [...unsaved, ...undecided.map((field) => [field, `Different entries for ${field.name}: choose.`])];
   const items = problems.map(([field, problem]) => {
     const item = element("p", ` ${problem}`);
     item.prepend(element("button", nameOf(field), () => goTo(field.closest("section"))));
@@ -175,6 +175,6 @@ addEventListener("beforeunload", (event) => {
 
 show(JSON.parse(main.dataset.state));
 const first = main.querySelector(".waiting") ?? sections[0];
-if (first === sections[0]) first.querySelector(".mark").focus({ preventScroll: true });
-else goTo(first);
+goTo(first);
+if (first === sections[0]) scrollTo(0, 0);
 setTimeout(keepLooking, MILLISECONDS_BETWEEN_LOOKS);
