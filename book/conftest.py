@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 from filelock import FileLock
+from IPython.core.displayhook import DisplayHook
 from nbval.plugin import IPyNbCell, IPyNbFile
 
 
@@ -37,7 +38,10 @@ class Notebook(IPyNbFile):
         if [without_title(item.cell.source) for item in ran] != [cell.source for cell in cells]:
             return
         for cell, item in zip(cells, ran, strict=True):
-            cell.outputs, cell.execution_count = item.test_outputs, item.cell_num
+            # nbval keeps no history, which is where IPython looks for the semicolon that hides a cell's value.
+            hidden = "execute_result" if DisplayHook.semicolon_at_end_of_expression(cell.source) else ""
+            cell.outputs = [output for output in item.test_outputs if output.output_type != hidden]
+            cell.execution_count = item.cell_num
         page.metadata.language_info = self.kernel.kc.kernel_info(reply=True)["content"]["language_info"]
         with FileLock(self.build / "executed.lock"):
             Outputs(self.build).keep(self.chapter, page)
