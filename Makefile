@@ -19,7 +19,7 @@ book: $(READY)
 	$(BIN)/jupyter-book build . --warningiserror --nitpick --keep-going
 	@echo "Open file://$(CURDIR)/_build/html/index.html"
 
-# NOTEBOOKS="wick chaos" gives nbval only those. QUICK=0 compiles as users' programs do, and takes twice as long.
+# NOTEBOOKS="wick chaos" gives nbval only those. QUICK=0 compiles as users' programs do, which is slower.
 test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
