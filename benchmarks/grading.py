@@ -61,7 +61,7 @@ def write_class(folder: Path) -> None:
 
 
 def scores(table: Path, column: str) -> list[float]:
-    rows = sorted(csv.DictReader(table.read_text("utf-8").splitlines()), key=lambda row: row[column])
+    rows = sorted(csv.DictReader(table.read_text("utf-8-sig").splitlines()), key=lambda row: row[column])
     return [float(row["score"]) for row in rows]
 
 
