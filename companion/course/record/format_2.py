@@ -6,9 +6,8 @@ from collections import defaultdict
 from companion.course.record.columns import Columns
 from companion.course.record.rows import Record
 from companion.course.record.table import spelling
-from companion.course.sites.names import is_our_name, person
+from companion.course.sites.names import COPY_ENDING, is_our_name, person
 
-_COPY = re.compile(r"(?: ?\(\d+\)|-Copy\d+)+$")
 _NOBODYS_WORDS = re.compile(
     r"answers?|assignment|copy of|exercises?|homework|hw|lab|notebook|problem.?set|ps(?:et)?|solutions?|student"
     r"|submission|untitled|week|[\W\d_]",
@@ -53,6 +52,6 @@ def _student(name: str, assignment: str) -> str:
         parts.pop()
     if len(parts) > 1 and re.fullmatch(r"attempt[ _-]?\d+", parts[-1], re.IGNORECASE):
         parts.pop()
-    if _NOBODYS_WORDS.sub("", _COPY.sub("", parts[-1]).replace(assignment, "")):
-        parts[-1] = _COPY.sub("", parts[-1])
+    if _NOBODYS_WORDS.sub("", COPY_ENDING.sub("", parts[-1]).replace(assignment, "")):
+        parts[-1] = COPY_ENDING.sub("", parts[-1])
     return "/".join(parts)

@@ -3,7 +3,6 @@
 A name alone proves nothing, since any student may send `late.ipynb`.
 """
 
-from itertools import count
 from typing import NamedTuple
 
 from companion.course.record.columns import Columns
@@ -11,7 +10,7 @@ from companion.course.record.entries import enter
 from companion.course.record.people import site_id
 from companion.course.record.rows import Record, Row
 from companion.course.sites.names import is_our_name
-from companion.course.submissions.collecting import Submission
+from companion.course.submissions.collecting import Submission, unused_name
 
 
 class Arrival(NamedTuple):
@@ -29,7 +28,8 @@ def admit(record: Record, columns: Columns, arrivals: list[Arrival], whose: str 
         for row in (row for row in record.rows if whose and row.notebook == arrival.digest != ""):
             record.tell(f"The row {row.student!r} has the very same file. If that was a slip, set its counts to no.")
         placed[len(record.rows)] = arrival
-        record.rows.append(Row(_unused(record, name), "", arrival.submission.sender, run))
+        taken = {row.student for row in record.rows}
+        record.rows.append(Row(unused_name(name, taken), "", arrival.submission.sender, run))
         if record.rows[-1].student != name and not whose:
             record.tell(
                 f"{arrival.submission.path!r} is not known to be from the sender of the row {name!r}, so it has the "
@@ -94,9 +94,3 @@ def _ends_alike(*paths: str) -> bool:
     """A path leaves out SUBMISSIONS itself, so it is shorter when a file comes alone."""
     shorter, longer = sorted((f"/{path}" for path in paths), key=len)
     return longer.endswith(shorter)
-
-
-def _unused(record: Record, name: str) -> str:
-    taken = {row.student for row in record.rows}
-    names = (name + f" ({copy})" * (copy > 1) for copy in count(1))
-    return next(name for name in names if name not in taken)

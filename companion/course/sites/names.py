@@ -26,7 +26,7 @@ _CANVAS = re.compile(
 _DATE = re.compile(r"20[0-9]{2}_[0-9]{1,2}_[0-9]{1,2}(?![0-9])")
 _ATTEMPT = re.compile(r"/attempt[ _-]?\d+$", re.IGNORECASE)
 # A browser's second download, and Jupyter's duplicate.
-_COPY = re.compile(r"(?: ?\(\d+\)|-Copy\d+)+$")
+COPY_ENDING = re.compile(r"(?: ?\(\d+\)|-Copy\d+)+$")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def person(student: str, sender: Sender) -> str:
 
 def is_our_name(stem: str, assignment: str) -> bool:
     """Whether a file still has the name that it was handed out with, or is a copy of that."""
-    return _COPY.sub("", stem).removeprefix("Copy of ").casefold() == assignment.casefold()
+    return COPY_ENDING.sub("", stem).removeprefix("Copy of ").casefold() == assignment.casefold()
 
 
 def is_receipt(name: str) -> bool:

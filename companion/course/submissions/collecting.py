@@ -62,7 +62,7 @@ def collect(place: Path, assignment: str, out: Path | None = None) -> Iterator[t
 
         taken: set[str] = set()
         found = [
-            Submission(file.path, _unused(name, taken), origins[file][0], file)
+            Submission(file.path, unused_name(name, taken), origins[file][0], file)
             for file, name in zip(notebooks, _students(notebooks, assignment), strict=True)
         ]
         others = [file for file in files if not is_notebook[file]]
@@ -70,7 +70,7 @@ def collect(place: Path, assignment: str, out: Path | None = None) -> Iterator[t
         for name, own in _without_notebooks(others, notebooks, origins, assignment):
             sent = [file for file in own if _was_sent(file)]
             first, names = (sent or own)[0], tuple(PurePosixPath(file.path).name for file in sent)
-            found.append(Submission(first.path, _unused(name, taken), origins[first][0], None, names))
+            found.append(Submission(first.path, unused_name(name, taken), origins[first][0], None, names))
             accounted.update(sent)
         ignored = [file.path for file in others if file not in accounted and not file.path.endswith("/")]
         yield sorted(found, key=lambda submission: submission.student.casefold()), ignored
@@ -149,7 +149,7 @@ def _students(notebooks: list[File], assignment: str) -> list[str]:
     return ["/".join(path) for path in paths]
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def unused_name(name: str, taken: set[str]) -> str:
     unused = name = name or "unnamed"
     copy = 1
     while unused in taken:
